@@ -1,0 +1,1 @@
+"""Merkle trees, checkpoints, anchors and the offline verifier."""

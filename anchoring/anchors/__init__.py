@@ -1,0 +1,1 @@
+"""Outside parties that vouch for a checkpoint."""

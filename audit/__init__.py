@@ -1,0 +1,1 @@
+"""Reading the store: queries, proofs, verification and backtests."""

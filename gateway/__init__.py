@@ -1,0 +1,1 @@
+"""Front doors to a Guard, for agents in other processes."""

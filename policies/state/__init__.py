@@ -1,0 +1,1 @@
+"""Counters, session history and approvals, shared between processes."""

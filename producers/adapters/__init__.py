@@ -1,0 +1,1 @@
+"""Thin layers between agent frameworks and the Guard."""

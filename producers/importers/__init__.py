@@ -1,0 +1,1 @@
+"""Readers for conversations that were recorded elsewhere."""

@@ -1,0 +1,1 @@
+"""Formats that every part shares: events, log entries, keys, settings and their wire form."""

@@ -1,0 +1,1 @@
+"""Where checked events go: ClickHouse, alert channels and exports."""

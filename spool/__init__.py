@@ -1,0 +1,1 @@
+"""The write-ahead files between an agent and the pipeline."""

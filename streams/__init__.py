@@ -1,0 +1,1 @@
+"""The core that checks, audits and seals events, and its two drivers."""
