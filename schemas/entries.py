@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import msgspec
 
-from execproof.schemas.events import to_json
+from execproof.schemas.events import Event, to_json
 from execproof.schemas.keys import SigningKey
 
 
@@ -17,6 +17,7 @@ class Seal(msgspec.Struct, frozen=True, tag="seal", forbid_unknown_fields=True):
     findings: str  # see digest_findings
     audits: tuple[str, ...]  # digests of the worker's own policy sets and models
     faults: tuple[str, ...]  # any of "fork", "gap", "recovered", "unfinished"
+    critical: bool  # it newly covers a critical event, so anchors should not wait
     time: int
 
 
@@ -27,6 +28,24 @@ class Erasure(msgspec.Struct, frozen=True, tag="erasure", forbid_unknown_fields=
     subject: str  # keyed pseudonym of the user, which catches traces still on their way; or empty
     before: int
     time: int
+
+
+class Tombstones:
+    """All logged erasures, folded together."""
+
+    def __init__(self) -> None:
+        self.trace_ids: set[bytes] = set()
+        self.subjects: dict[str, int] = {}  # pseudonym: when it was last erased
+        self.before = 0
+
+    def add(self, erasure: Erasure) -> None:
+        self.trace_ids.update(map(bytes.fromhex, erasure.trace_ids))
+        self.before = max(self.before, erasure.before)
+        if erasure.subject:
+            self.subjects[erasure.subject] = max(self.subjects.get(erasure.subject, 0), erasure.time)
+
+    def cover(self, event: Event) -> bool:
+        return event.time < self.before or event.trace_id in self.trace_ids
 
 
 class Notice(msgspec.Struct, frozen=True, tag="notice", forbid_unknown_fields=True):

@@ -37,6 +37,8 @@ JSON: Final = 4  # the content is JSON rather than plain text
 FAILED: Final = 8  # the tool raised, or returned what it calls a failure
 DIGEST: Final = 16  # the content is only {"sha256", "bytes"} of the real content
 UNTIMED: Final = 32  # the source gave no time, so `time` is that of the import
+WHOLE: Final = 64  # its writer holds the whole trace, so a second such writer is a repeated import
+CRITICAL: Final = 128  # synced to disk before the tool ran; sealed and anchored without waiting
 
 NO_HASH: Final = bytes(32)
 SALT_BYTES: Final = 16
@@ -76,16 +78,14 @@ class Event(msgspec.Struct, array_like=True, gc=False):
         return not self.salt
 
     def details(self) -> dict[str, Any]:
-        found = from_json(self.detail) if self.detail else {}
-        if not isinstance(found, dict):
-            raise ValueError("an event's detail must be a JSON object")
-        return found
+        found = _parse(self.detail) if self.detail else None
+        return found if isinstance(found, dict) else {}
 
     def value(self) -> Any:
         """The content as a Python value; None once erased."""
         if self.erased:
             return None
-        return from_json(self.content) if self.flags & JSON else self.content.decode()
+        return _parse(self.content) if self.flags & JSON else self.content.decode(errors="replace")
 
     def erase(self) -> None:
         self.salt = self.detail = self.content = b""
@@ -98,6 +98,14 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     key_id: str
     recovered: bool  # signed by a successor, after the writer died
     signature: bytes
+
+
+def _parse(text: bytes) -> Any:
+    # Any enrolled writer can sign malformed JSON. It stays evidence, and readers get it as text.
+    try:
+        return from_json(text)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return text.decode(errors="replace")
 
 
 def commit_to_body(event: Event) -> bytes:

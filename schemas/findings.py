@@ -89,3 +89,8 @@ class Rejection(msgspec.Struct, frozen=True):
     origin: str  # where it was read: topic, partition and offset, or a spool file
     trace_id: str  # as the record claims; empty if it cannot be read
     record: bytes
+
+    @classmethod
+    def of(cls, reason: str, origin: str, record: bytes, trace_id: str = "") -> "Rejection":
+        """Its id depends on the record alone, so a record that is read twice is listed once."""
+        return cls(sha256(record).hexdigest()[:32], datetime.now(UTC), reason, origin, trace_id, record)

@@ -1,0 +1,66 @@
+"""One writer's place in one trace, and the signing of its events."""
+
+from collections.abc import Iterable
+from os import urandom
+
+from execproof.schemas.events import (
+    MAX_RUN_BYTES,
+    NO_HASH,
+    SALT_BYTES,
+    Event,
+    Run,
+    hash_event,
+    link,
+    run_message,
+)
+from execproof.schemas.keys import SigningKey
+
+_HEADER_BYTES = 96  # about what an event weighs in a record, beside its body and tool
+
+
+class Chain:
+    __slots__ = ("agent", "head", "position", "trace_id", "writer")
+
+    def __init__(self, trace_id: bytes, agent: str) -> None:
+        self.trace_id = trace_id
+        self.agent = agent
+        self.writer = urandom(8)
+        self.position = 0
+        self.head = NO_HASH
+
+    def extend(
+        self, time: int, kind: str, tool: str, verdict: str, flags: int, detail: bytes, content: bytes
+    ) -> Event:
+        event = Event(
+            self.trace_id, self.writer, self.position, time, kind, self.agent, tool, verdict, flags,
+            urandom(SALT_BYTES), detail, content,
+        )  # fmt: skip
+        self.head = link(event, self.head)
+        self.position += 1
+        return event
+
+    def retract(self, event: Event) -> None:
+        """Forget the last event, which could not be written."""
+        self.head, self.position = event.previous, event.position
+
+
+def into_runs(events: Iterable[Event]) -> list[list[Event]]:
+    """Group events by writer, in order, starting a new run at a gap or at the size limit."""
+    runs: list[list[Event]] = []
+    filling: dict[bytes, tuple[list[Event], int]] = {}
+    for event in events:
+        weight = _HEADER_BYTES + len(event.tool) + len(event.detail) + len(event.content)
+        run, size = filling.get(event.writer) or ([], 0)
+        if not run or size + weight > MAX_RUN_BYTES or run[-1].position + 1 != event.position:
+            run, size = [], 0
+            runs.append(run)
+        run.append(event)
+        filling[event.writer] = run, size + weight
+    return runs
+
+
+def sign_runs(events: Iterable[Event], key: SigningKey, *, recovered: bool = False) -> list[Run]:
+    return [
+        Run(run, key.id, recovered, key.sign(run_message(hash_event(run[-1]), run[0].position, recovered)))
+        for run in into_runs(events)
+    ]

@@ -1,0 +1,157 @@
+"""Appending to the spool. When `append` returns, the event survives the death of the process."""
+
+import errno
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from execproof.schemas.events import CRITICAL, Event, Run
+from execproof.schemas.files import private_folder, sync_folder
+from execproof.schemas.keys import SigningKey
+from execproof.spool import frames
+from execproof.spool.chain import Chain, sign_runs
+
+SEGMENT_BYTES = 16 << 20
+
+
+class SpoolWriter:
+    """One process's segments. A lock on the open segment tells readers that its writer lives."""
+
+    def __init__(self, folder: Path, key: SigningKey, on_first_unsigned: Callable[[], None]) -> None:
+        self._folder = folder
+        self._key = key
+        self._on_first_unsigned = on_first_unsigned
+        self._lock = threading.RLock()
+        self._signing = threading.Lock()
+        self._appending = False
+        self._file: int | None = None
+        self._size = 0
+        self._name_synced = False
+        self._last_stamp = 0
+        self._unsigned: list[Event] = []
+        self._preamble: list[Run] = []
+
+    @property
+    def reentered(self) -> bool:
+        """True in a finalizer or signal handler that interrupted this thread's own `append`."""
+        with self._lock:
+            return self._appending
+
+    def append(
+        self,
+        chain: Chain,
+        time: int,
+        kind: str,
+        tool: str,
+        verdict: str,
+        flags: int,
+        detail: bytes,
+        content: bytes,
+    ) -> int:
+        """Return the event's position. After an OSError the chain and the file are as before."""
+        with self._lock:
+            if self._appending:
+                raise BlockingIOError(errno.EAGAIN, "this thread is already writing an event")
+            self._appending = True
+            try:
+                event = chain.extend(time, kind, tool, verdict, flags, detail, content)
+                try:
+                    self._write(frames.frame(frames.EVENT, event), flags & CRITICAL)
+                except OSError:
+                    chain.retract(event)
+                    raise
+                self._unsigned.append(event)
+            finally:
+                self._appending = False
+            if len(self._unsigned) == 1:
+                self._on_first_unsigned()
+        return event.position
+
+    def append_whole(self, events: list[Event], *, repeat: bool = False) -> None:
+        """Sign and write events that arrive together or not at all. `repeat` heads later segments too."""
+        runs = sign_runs(events, self._key)
+        with self._lock:
+            self._write(frames.frame(frames.RUNS, runs))
+            if repeat:
+                self._preamble += runs
+        self._on_first_unsigned()
+
+    def sign(self, *, close: bool = False) -> None:
+        """Sign all that was appended. A full segment is closed, so no run spans two of them."""
+        with self._signing:
+            self._sign_unsigned()
+            if close or self._size > SEGMENT_BYTES:
+                with self._lock:
+                    self._sign_unsigned()
+                    if not self._unsigned:
+                        self.abandon()
+
+    def abandon(self) -> None:
+        """Let go of the segment. A forked child calls this, since the segment is its parent's."""
+        file, self._file, self._size = self._file, None, 0
+        if file is not None:
+            os.close(file)
+
+    def _sign_unsigned(self) -> None:
+        with self._lock:
+            events = self._unsigned[:]
+        if not events:
+            return
+        signatures = [
+            frames.Signature(
+                run.events[0].writer, run.events[0].position, len(run.events), run.key_id, run.signature
+            )
+            for run in sign_runs(events, self._key)
+        ]
+        data = frames.frame(frames.SIGNATURES, signatures)
+        with self._lock:
+            self._write(data)
+            del self._unsigned[: len(events)]
+            if self._unsigned:
+                self._on_first_unsigned()
+
+    def _write(self, data: bytes, sync: int = 0) -> None:
+        file = self._open() if self._file is None else self._file
+        before = self._size
+        self._size += len(data)
+        try:
+            written = os.write(file, data)
+            while written < len(data):
+                written += os.write(file, data[written:])
+            if sync:
+                self._sync(file)
+        except OSError:
+            self._size = before
+            os.ftruncate(file, before)
+            raise
+
+    def _sync(self, file: int) -> None:
+        os.fsync(file)
+        if not self._name_synced:
+            sync_folder(self._folder)
+            self._name_synced = True
+
+    def _open(self) -> int:
+        # Readers take segments in the order of their names, even if the clock steps back.
+        self._last_stamp = max(time.time_ns(), self._last_stamp + 1)
+        name = f"{self._last_stamp:016x}-{os.getpid()}-{os.urandom(4).hex()}"
+        draft = private_folder(self._folder) / f".{name}"
+        start = frames.HEADER.pack(frames.MAGIC, frames.HEADER.size)
+        if self._preamble:
+            start += frames.frame(frames.RUNS, self._preamble)
+        file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.write(file, start) < len(start):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft))
+            # Named only once it is locked, or a reader would take it for a dead writer's.
+            draft.rename(self._folder / (name + frames.SUFFIX))
+        except OSError:
+            os.close(file)
+            draft.unlink()
+            raise
+        self._file, self._size, self._name_synced = file, len(start), False
+        return file
