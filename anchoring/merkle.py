@@ -81,6 +81,12 @@ def root_at(size: int, read: NodeReader) -> bytes:
     return Frontier.load(size, read).root()
 
 
+def roots_at(sizes: Sequence[int], read: NodeReader) -> list[bytes]:
+    """Many earlier roots from one read."""
+    roots = iter(_hash_ranges([(0, size) for size in sizes if size], read))
+    return [next(roots) if size else EMPTY_ROOT for size in sizes]
+
+
 def prove_inclusion(index: int, size: int, read: NodeReader) -> list[bytes]:
     """The audit path of section 2.1.1, the leaf's sibling first."""
     if not 0 <= index < size:

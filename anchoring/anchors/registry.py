@@ -1,0 +1,127 @@
+"""The `anchors` folder of a home (format version 1): each anchor's settings and how it last fared.
+
+A removed anchor stays as `retired` and keeps its name, so that its receipts can still be checked.
+"""
+
+import re
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from filelock import FileLock
+
+from execproof.anchoring.anchors.base import NAME_PATTERN, Pin
+from execproof.anchoring.anchors.kinds import AnyAnchor, AnyPin
+from execproof.schemas.errors import InputError
+from execproof.schemas.files import private_folder, write_whole
+
+_File = TypeVar("_File", bound=msgspec.Struct)
+
+
+class Configured(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    version: Literal[1] = 1
+    anchor: AnyAnchor
+    every: Annotated[float, msgspec.Meta(gt=0)] | None = None  # seconds
+    retired: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.anchor.pin.name
+
+    def pause(self, default: float) -> float:
+        return self.every or max(self.anchor.usual_pause or 0, default)
+
+
+class Status(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Times are Unix seconds, and 0 for never."""
+
+    version: Literal[1] = 1
+    tried: float = 0
+    succeeded: float = 0
+    size: int = 0  # of the last checkpoint that was anchored
+    reference: str = ""
+    failures: int = 0  # since the last success
+    error: str = ""
+    alarm: bool = False  # the anchor contradicted the log
+
+
+class Registry:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / "anchors"
+
+    def names(self) -> list[str]:
+        """Of retired anchors too."""
+        return sorted(path.stem for path in self.folder.glob("*.json") if re.match(NAME_PATTERN, path.stem))
+
+    def get(self, name: str) -> Configured:
+        if name not in (names := self.names()):
+            raise InputError(f"there is no anchor {name!r}; known: {', '.join(names) or 'none'}")
+        path = self.folder / f"{name}.json"
+        configured = _read(path, Configured)
+        if configured.name != name:
+            raise InputError(f"{path}: holds the anchor {configured.name}; name the file after it")
+        return configured
+
+    def active(self) -> list[Configured]:
+        return [configured for configured in map(self.get, self.names()) if not configured.retired]
+
+    def pins(self) -> list[AnyPin]:
+        """What a trust file holds, retired anchors included."""
+        return [self.get(name).anchor.pin for name in self.names()]
+
+    def add(self, anchor: AnyAnchor, every: float | None = None, *, renumber: bool = False) -> Configured:
+        """Adding the same service again updates how it is reached.
+
+        Another service cannot take a used name: with `renumber` it becomes NAME-2, NAME-3 and so on.
+        """
+        wanted = anchor.pin.name
+        if not re.match(NAME_PATTERN, wanted):
+            raise InputError(f"{wanted!r} cannot name an anchor: use up to 64 of a-z, 0-9, - and _")
+        with self.lock(".registry"):
+            for number in count(1):
+                name = wanted if number == 1 else f"{wanted}-{number}"
+                pin = msgspec.structs.replace(anchor.pin, name=name)
+                if name not in self.names():
+                    break
+                earlier = self.get(name).anchor
+                if _same_service(earlier.pin, pin) and (not renumber or earlier.place() == anchor.place()):
+                    pin = earlier.pin
+                    break
+                if not renumber:
+                    raise InputError(
+                        f"the name {name} belongs to another anchor, whose receipts still need it"
+                    )
+            return self._save(Configured(anchor=msgspec.structs.replace(anchor, pin=pin), every=every))
+
+    def retire(self, name: str) -> None:
+        with self.lock(".registry"):
+            self._save(msgspec.structs.replace(self.get(name), retired=True))
+
+    def status(self, name: str) -> Status:
+        path = self.folder / f"{name}.status"
+        return _read(path, Status) if path.exists() else Status()
+
+    def set_status(self, name: str, status: Status) -> None:
+        write_whole(self.folder / f"{name}.status", msgspec.json.encode(status))
+
+    def lock(self, name: str) -> FileLock:
+        return FileLock(private_folder(self.folder) / f"{name}.lock", mode=0o600)
+
+    def _save(self, configured: Configured) -> Configured:
+        text = msgspec.json.format(msgspec.json.encode(configured))
+        write_whole(self.folder / f"{configured.name}.json", text + b"\n")
+        return configured
+
+
+def _same_service(earlier: Pin, later: Pin) -> bool:
+    """An Ethereum account's nonce moves on, and the account stays the same."""
+    moved: dict[str, int] = {"first_nonce": 0}
+    return bool(msgspec.to_builtins(earlier) | moved == msgspec.to_builtins(later) | moved)
+
+
+def _read(path: Path, shape: type[_File]) -> _File:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=shape)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise InputError(f"{path}: {error}") from None
