@@ -130,7 +130,9 @@ class Anchorer:
             reference = anchor.pin.check(reply, note).reference
             receipt = write_receipt(anchor.pin, reply, note, Keyring(self._settings.home).log_key())
             with self._store() as store:
-                store.add_receipt(StoredReceipt(size, configured.name, anchor.kind, receipt, time.time_ns() // 1000))
+                store.add_receipt(
+                    StoredReceipt(size, configured.name, anchor.kind, receipt, time.time_ns() // 1000)
+                )
             status = Status(tried=time.time(), succeeded=time.time(), size=size, reference=reference)
         except Exception as error:  # whatever a client library raises, it must show and be retried
             known = isinstance(error, ExecproofError)

@@ -72,6 +72,10 @@ class Pin(Tagged, frozen=True):
         """Raise EvidenceError unless `reply`, from `Anchor.submit`, is about this checkpoint."""
         raise NotImplementedError
 
+    def is_like(self, other: "Pin") -> bool:
+        """Whether receipts made for either pin hold under the other."""
+        return self == other
+
     def attest(self, reference: str, time: datetime | None = None) -> Attestation:
         return Attestation(self.name, self.kind, self.level, time, reference, self.meaning)
 

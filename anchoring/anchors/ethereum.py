@@ -1,5 +1,6 @@
 """An Ethereum account that sends itself each checkpoint. The reply kept names the transaction."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,12 @@ class EthereumPin(Pin, frozen=True, tag="ethereum"):
         "The operator states that this transaction carries the checkpoint; "
         "only looking it up on the chain proves that, and its time."
     )
+
+    def is_like(self, other: Pin) -> bool:
+        return isinstance(other, EthereumPin) and (self.chain_id, self.address) == (
+            other.chain_id,
+            other.address,
+        )
 
     def check(self, reply: bytes, note: str) -> Attestation:
         mined = decode_exactly(reply, _Mined, "the Ethereum receipt")
@@ -102,6 +109,8 @@ class EthereumAnchor(Anchor, frozen=True, tag="ethereum"):
 def connect(name: str, url: str, key: str, confirmations: int, max_fee_gwei: float) -> EthereumAnchor:
     if not remote.is_reference(key):
         raise InputError("the private key is not saved; put it elsewhere and give env:NAME or file:PATH")
+    if not 0 < max_fee_gwei < math.inf:
+        raise InputError(f"{max_fee_gwei} is not a price of gas")
     url, address = remote.checked_url(url), _signer(key).address
     with _node(url) as web3:
         pin = EthereumPin(name, web3.eth.chain_id, address, web3.eth.get_transaction_count(address))

@@ -5,13 +5,15 @@ A removed anchor stays as `retired` and keeps its name, so that its receipts can
 
 import re
 from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from filelock import FileLock
+from msgspec.structs import replace
 
-from execproof.anchoring.anchors.base import NAME_PATTERN, Pin
+from execproof.anchoring.anchors.base import NAME_PATTERN
 from execproof.anchoring.anchors.kinds import AnyAnchor, AnyPin
 from execproof.schemas.errors import InputError
 from execproof.schemas.files import private_folder, write_whole
@@ -45,6 +47,12 @@ class Status(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     error: str = ""
     alarm: bool = False  # the anchor contradicted the log
 
+    @property
+    def state(self) -> str:
+        if self.error:
+            return "alarm" if self.alarm else "failing"
+        return "ok" if self.succeeded else "waiting"
+
 
 class Registry:
     def __init__(self, home: Path) -> None:
@@ -70,33 +78,30 @@ class Registry:
         """What a trust file holds, retired anchors included."""
         return [self.get(name).anchor.pin for name in self.names()]
 
-    def add(self, anchor: AnyAnchor, every: float | None = None, *, renumber: bool = False) -> Configured:
-        """Adding the same service again updates how it is reached.
+    def add(self, anchor: AnyAnchor, name: str | None = None, every: float | None = None) -> Configured:
+        """Without a name it is called KIND, KIND-2 and so on. Adding an anchor again updates it.
 
-        Another service cannot take a used name: with `renumber` it becomes NAME-2, NAME-3 and so on.
+        Only the same pin can take a used name, at a new URL if the name is given.
         """
-        wanted = anchor.pin.name
-        if not re.match(NAME_PATTERN, wanted):
-            raise InputError(f"{wanted!r} cannot name an anchor: use up to 64 of a-z, 0-9, - and _")
+        if name is not None and not re.match(NAME_PATTERN, name):
+            raise InputError(f"{name!r} cannot name an anchor: use up to 64 of a-z, 0-9, - and _")
+        if every is not None and not 0 < every < inf:
+            raise InputError(f"{every} is not a number of seconds")
+        numbered = (anchor.kind if number == 1 else f"{anchor.kind}-{number}" for number in count(1))
         with self.lock(".registry"):
-            for number in count(1):
-                name = wanted if number == 1 else f"{wanted}-{number}"
-                pin = msgspec.structs.replace(anchor.pin, name=name)
-                if name not in self.names():
-                    break
-                earlier = self.get(name).anchor
-                if _same_service(earlier.pin, pin) and (not renumber or earlier.place() == anchor.place()):
+            for candidate in [name] if name else numbered:
+                pin = replace(anchor.pin, name=candidate)
+                if candidate in self.names():
+                    earlier = self.get(candidate).anchor
+                    if not earlier.pin.is_like(pin) or not (name or earlier.place() == anchor.place()):
+                        continue
                     pin = earlier.pin
-                    break
-                if not renumber:
-                    raise InputError(
-                        f"the name {name} belongs to another anchor, whose receipts still need it"
-                    )
-            return self._save(Configured(anchor=msgspec.structs.replace(anchor, pin=pin), every=every))
+                return self._save(Configured(anchor=replace(anchor, pin=pin), every=every))
+        raise InputError(f"the name {name} belongs to another anchor, whose receipts still need it")
 
     def retire(self, name: str) -> None:
         with self.lock(".registry"):
-            self._save(msgspec.structs.replace(self.get(name), retired=True))
+            self._save(replace(self.get(name), retired=True))
 
     def status(self, name: str) -> Status:
         path = self.folder / f"{name}.status"
@@ -112,12 +117,6 @@ class Registry:
         text = msgspec.json.format(msgspec.json.encode(configured))
         write_whole(self.folder / f"{configured.name}.json", text + b"\n")
         return configured
-
-
-def _same_service(earlier: Pin, later: Pin) -> bool:
-    """An Ethereum account's nonce moves on, and the account stays the same."""
-    moved: dict[str, int] = {"first_nonce": 0}
-    return bool(msgspec.to_builtins(earlier) | moved == msgspec.to_builtins(later) | moved)
 
 
 def _read(path: Path, shape: type[_File]) -> _File:

@@ -177,7 +177,5 @@ def _may_issue(_policy: object, _certificate: object, usage: x509.KeyUsage | Non
 def _may_delegate_stamping(
     _policy: object, _certificate: object, usages: x509.ExtendedKeyUsage | None
 ) -> None:
-    if usages is not None and not {_TIME_STAMPING, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE} & {
-        *usages
-    }:
+    if usages is not None and not {_TIME_STAMPING, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE} & {*usages}:
         raise ValueError("an issuer is limited to other purposes")

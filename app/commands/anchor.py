@@ -1,0 +1,278 @@
+"""`execproof anchor`: lodging the log's checkpoints with outside services."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from execproof.schemas.errors import EvidenceError, InputError, Unavailable
+
+if TYPE_CHECKING:
+    from execproof.anchoring.anchors.kinds import AnyAnchor
+    from execproof.anchoring.anchors.registry import Configured, Registry, Status
+    from execproof.schemas.settings import Settings
+
+app = typer.Typer(no_args_is_help=True, help="Lodge the log's checkpoints with outside services.")
+add = typer.Typer(no_args_is_help=True, help="Add an anchor, and send it the newest checkpoint.")
+app.add_typer(add, name="add")
+
+Url = Annotated[str, typer.Argument(help="A URL, or env:NAME or file:PATH if it holds a secret.")]
+Name = Annotated[str | None, typer.Option(help="What to call it. Default: its kind.")]
+Every = Annotated[
+    float | None,
+    typer.Option(min=0.1, help="Seconds between checkpoints. Default: anchor_seconds; an hour for Ethereum."),
+]
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+@add.command("rfc3161")
+def add_rfc3161(
+    url: Url,
+    root: Annotated[
+        Path | None, typer.Option(help="The authority's root, in PEM. Default: found from its first reply.")
+    ] = None,
+    name: Name = None,
+    every: Every = None,
+) -> None:
+    """A time-stamp authority.
+
+    Example: execproof anchor add rfc3161 https://tsa.example/tsr --root tsa-root.pem
+    """
+    from execproof.anchoring.anchors import rfc3161
+
+    anchor, pinned = rfc3161.connect("rfc3161", url, root)
+    typer.echo(pinned)
+    _add(anchor, name, every)
+
+
+@add.command("witness")
+def add_witness(
+    url: Url,
+    key: Annotated[str, typer.Option(help="The witness's verifier key, NAME+ID+BASE64.")],
+    name: Name = None,
+    every: Every = None,
+) -> None:
+    """A C2SP witness. First give its operator the output of `execproof anchor key`.
+
+    Example: execproof anchor add witness https://witness.example --key "$WITNESS_KEY"
+    """
+    from execproof.anchoring.anchors import witness
+
+    _add(witness.connect("witness", url, key), name, every)
+
+
+@add.command("ethereum")
+def add_ethereum(
+    url: Url,
+    key: Annotated[
+        str, typer.Option(help="env:NAME or file:PATH with the key of an account used for nothing else.")
+    ],
+    confirmations: Annotated[int, typer.Option(min=1, help="Blocks to wait for, counting its own.")] = 12,
+    max_fee_gwei: Annotated[float, typer.Option(min=0, help="The most to pay for a unit of gas.")] = 50,
+    name: Name = None,
+    every: Every = None,
+) -> None:
+    """An Ethereum account. Each checkpoint is one transaction, which costs gas.
+
+    Example: execproof anchor add ethereum env:RPC_URL --key file:anchor.key
+    """
+    from execproof.anchoring.anchors import ethereum
+
+    _add(ethereum.connect("ethereum", url, key, confirmations, max_fee_gwei), name, every)
+
+
+@add.command("ipfs")
+def add_ipfs(url: Url, name: Name = None, every: Every = None) -> None:
+    """An IPFS node, by the address of Kubo's RPC.
+
+    Example: execproof anchor add ipfs http://127.0.0.1:5001
+    """
+    from execproof.anchoring.anchors import ipfs
+
+    _add(ipfs.connect("ipfs", url), name, every)
+
+
+@add.command("s3")
+def add_s3(
+    url: Annotated[str, typer.Argument(help="s3://BUCKET or s3://BUCKET/FOLDER.")],
+    retain_days: Annotated[
+        int, typer.Option(min=1, max=36_500, help="How long nobody can delete a checkpoint.")
+    ] = 365,
+    endpoint: Annotated[str | None, typer.Option(help="The URL of a store other than AWS.")] = None,
+    region: Annotated[str | None, typer.Option(help="The bucket's region.")] = None,
+    profile: Annotated[str | None, typer.Option(help="An AWS profile. Default: boto3's credentials.")] = None,
+    name: Name = None,
+    every: Every = None,
+) -> None:
+    """A bucket with S3 Object Lock.
+
+    Example: execproof anchor add s3 s3://audit-anchors/support --retain-days 2555
+    """
+    from execproof.anchoring.anchors import s3
+
+    _add(s3.connect("s3", url, retain_days, endpoint, region, profile), name, every)
+
+
+@app.command("list", hidden=True)
+@app.command()
+def status(
+    output: Annotated[Format, typer.Option("--format", help="json is one array of objects.")] = Format.TABLE,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 3 if an anchor is failing, 1 if one contradicts the log.")
+    ] = False,
+) -> None:
+    """Show each anchor and how it last fared.
+
+    Example: execproof anchor status --check
+    """
+    import json
+
+    settings, registry = _open()
+    anchors = registry.active()
+    statuses = {configured.name: registry.status(configured.name) for configured in anchors}
+    rows = [_describe(configured, statuses[configured.name], settings) for configured in anchors]
+    if output is Format.JSON:
+        typer.echo(json.dumps(rows, indent=2))
+    else:
+        typer.echo("\n".join(map(_as_text, rows)) or "No anchors. Add one with `execproof anchor add`.")
+    if check:
+        _raise_failures(statuses)
+
+
+@app.command()
+def now(names: Annotated[list[str] | None, typer.Argument(help="Default: every anchor.")] = None) -> None:
+    """Anchor the newest checkpoint at once.
+
+    Example: execproof anchor now
+    """
+    settings, registry = _open()
+    anchors = [registry.get(name) for name in names] if names else registry.active()
+    if not anchors or any(configured.retired for configured in anchors):
+        raise InputError("there is no such anchor to send to; add one with `execproof anchor add`")
+    _anchor_now(settings, anchors)
+
+
+@app.command()
+def remove(name: str) -> None:
+    """Stop using an anchor. Its receipts stay valid.
+
+    Example: execproof anchor remove rfc3161
+    """
+    _open()[1].retire(name)
+    typer.echo(f"Removed {name}.")
+
+
+@app.command()
+def key() -> None:
+    """Print the log's verifier key, for a witness. The part before the first + is the log's origin.
+
+    Example: execproof anchor key
+    """
+    from execproof.anchoring.checkpoint import verifier_key
+    from execproof.schemas.keys import Keyring
+    from execproof.streams.anchorer import log_origin
+
+    settings, _ = _open()
+    typer.echo(verifier_key(log_origin(settings), Keyring(settings.home).log_key().public))
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    size: Annotated[int | None, typer.Option(min=1, help="Which checkpoint. Default: the newest.")] = None,
+) -> None:
+    """Write a checkpoint and its receipts as files, for openssl and for `verify --since`.
+
+    Example: execproof anchor export --out anchored
+    """
+    from contextlib import nullcontext
+
+    from execproof.anchoring.anchors.files import write_files
+    from execproof.schemas.keys import Keyring
+    from execproof.streams.anchorer import anchor_for_export
+    from execproof.streams.embedded import open_store
+
+    settings, registry = _open()
+    with open_store(settings) as store:
+        statuses = {} if size else anchor_for_export(settings, lambda: nullcontext(store))
+        found = store.checkpoints("size = {size:UInt64}" if size else "1", 1, size=size)
+        if not found:
+            raise InputError(f"there is no checkpoint of size {size}" if size else "the log is empty")
+        receipts = [row.receipt for row in store.receipts("size = {size:UInt64}", size=found[0].size)]
+    log_keys = list(Keyring(settings.home).log_keys().values())
+    try:
+        lines = write_files(out, found[0].note, receipts, registry.pins(), log_keys)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    typer.echo("\n".join([f"Wrote {out / 'checkpoint.txt'}, of size {found[0].size}.", *lines]))
+    _raise_failures(statuses)
+
+
+def _open() -> tuple["Settings", "Registry"]:
+    from execproof.anchoring.anchors.registry import Registry
+    from execproof.schemas.settings import load_settings
+
+    settings = load_settings()
+    return settings, Registry(settings.home)
+
+
+def _add(anchor: "AnyAnchor", name: str | None, every: float | None) -> None:
+    settings, registry = _open()
+    configured = registry.add(anchor, name, every)
+    pause = configured.pause(settings.anchor_seconds)
+    typer.echo(f"Added {configured.name}. A worker sends it new checkpoints every {pause:g} s.")
+    _anchor_now(settings, [configured])
+
+
+def _anchor_now(settings: "Settings", anchors: list["Configured"]) -> None:
+    from execproof.streams.anchorer import Anchorer
+    from execproof.streams.embedded import open_store
+
+    typer.echo(f"Anchoring at {', '.join(configured.name for configured in anchors)}...", err=True)
+    statuses = Anchorer(settings, partial(open_store, settings)).run_once(anchors)
+    for name, status in statuses.items():
+        if not status.error:
+            done = f"holds the checkpoint of size {status.size}: {status.reference}"
+            typer.echo(f"{name} {done if status.size else 'waits for the first entry of the log.'}")
+    _raise_failures(statuses)
+
+
+def _raise_failures(statuses: dict[str, "Status"]) -> None:
+    if failures := [f"anchor {name}: {status.error}" for name, status in statuses.items() if status.error]:
+        family = EvidenceError if any(status.alarm for status in statuses.values()) else Unavailable
+        raise family("\n".join(failures))
+
+
+def _describe(configured: "Configured", status: "Status", settings: "Settings") -> dict[str, Any]:
+    def moment(seconds: float) -> str | None:
+        return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds") if seconds else None
+
+    return {
+        "name": configured.name,
+        "kind": configured.anchor.kind,
+        "place": configured.anchor.place(),
+        "every": configured.pause(settings.anchor_seconds),
+        "state": status.state,
+        "size": status.size,
+        "reference": status.reference,
+        "succeeded": moment(status.succeeded),
+        "tried": moment(status.tried),
+        "failures": status.failures,
+        "error": status.error,
+    }
+
+
+def _as_text(row: dict[str, Any]) -> str:
+    lines = ["{name}: {state} ({kind}, {place}, every {every:g} s)"]
+    if row["succeeded"]:
+        lines.append("  anchored size {size} at {succeeded}: {reference}")
+    if row["error"]:
+        lines.append("  attempt {failures} failed at {tried}: {error}")
+    return "\n".join(lines).format(**row)
