@@ -1,0 +1,167 @@
+"""Finds card numbers and personal data. Each kind has a hint for RE2 and an exact finder.
+
+A hint must match wherever its finder would, in a text and in that text's JSON encoding alike. A finder
+takes the text and the key that it stands under, and yields spans as `[start, end)`.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cache
+
+Spans = Iterator[tuple[int, int]]
+
+_compiled = cache(re.compile)  # most processes never need most of these patterns
+_DIGIT = r"[0-9\x{ff10}-\x{ff19}]"
+_GAP = r"(?:[ .+\-\x{a0}\x{2009}-\x{2015}\x{202f}\x{3000}\x{ff0d}]|%20|\\+u[0-9a-f]{4}){1,3}"
+
+_CARD_WORDS = r"card|\bcc|\bpan\b|visa|amex|maestro|卡"
+_ISSUED = (  # the prefixes and lengths that the card networks issue
+    r"4\d{12}(?:\d{3}){0,2}|(?:5[0-8]|2[2-7]|8[12])\d{14}|3[47]\d{13}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?"
+    r"|35\d{14}|6\d{15}(?:\d{3})?|62\d{15,16}|(?:1800|2131)\d{11}"
+)
+_SSN_WORDS = r"ssn|social.?security|national.?id|\bitin\b|tax.?id"
+_PHONE_WORDS = r"phone|mobile|\bcell|\btel\b|\bfax|\bcall me|whatsapp|\bsms\b|电话|手机"
+
+
+def _hint_for(words: str) -> str:
+    return "(?i:" + words.replace(r"\b", "") + r")\D*"
+
+
+CARD_HINT = (
+    rf"{_DIGIT}{{13}}|{_DIGIT}{{4}}{_GAP}{_DIGIT}{{4,6}}{_GAP}{_DIGIT}{{4}}"
+    rf"|{_hint_for(_CARD_WORDS)}(?:{_DIGIT}(?:{_GAP})?){{12}}"
+)
+IBAN_HINT = r"[A-Za-z]{2}\d\d(?:[ \x{a0}-]?[A-Za-z0-9]){11}"
+EMAIL_HINT = r"[^\s\"](?:@|%40|\x{ff20}|\\u0040)[^\s\"]+\."
+NATIONAL_ID_HINT = (
+    rf"{_DIGIT}{{3}}{_GAP}{_DIGIT}{{2}}{_GAP}{_DIGIT}{{4}}|{_DIGIT}{{17}}|{_hint_for(_SSN_WORDS)}\d{{9}}"
+    r"|\d{6} \d{8} \d{3}"
+)
+PHONE_HINT = (
+    rf"\+\d[\d ().-]{{6}}|\d{{3}}(?:\) ?|[ .-])\d{{3}}[ .-]\d{{4}}|1[3-9]\d{{9}}"
+    rf"|{_hint_for(_PHONE_WORDS)}\d[\d ().-]{{6}}"
+)
+
+
+def _introduced(words: str, text: str, start: int, key: str) -> bool:
+    """Whether one of the words stands shortly before `start`, with no other number in between."""
+    before = text[start - 40 : start] if start >= 40 else f"{key} {text[:start]}"
+    return _compiled(rf"(?i)(?:{words})\D{{0,32}}\Z").search(before) is not None
+
+
+def find_cards(text: str, key: str) -> Spans:
+    """Numbers that pass the Luhn check, and either look issued or are introduced as a card."""
+    found = [*_cards_by_shape(text), *_cards_by_introduction(text, key)]
+    accounts = list(find_ibans(text, key)) if found else []
+    for start, end in found:
+        index = bisect_right(accounts, (start, end))
+        if not index or accounts[index - 1][1] < end:  # a spaced IBAN holds groups of four too
+            yield start, end
+
+
+def _cards_by_shape(text: str) -> Spans:
+    gap = r"(?: - | {1,3}|[.+-])"
+    grouped = rf"\d{{4}}{gap}(?:\d{{6}}{gap}\d{{4,5}}|\d{{4}}{gap}\d{{4}}{gap}\d{{1,4}}(?:{gap}\d{{3}})?)"
+    candidates = rf"(?a)(?<![^\W_])(?<!\d\.)(?=(\d{{13,19}}|{grouped})(?![^\W_]))"
+    for match in _compiled(candidates).finditer(text):
+        yield from _card_at(match, issued_only=True)
+
+
+def _cards_by_introduction(text: str, key: str) -> Spans:
+    for match in _compiled(r"(?a)(?<!\d)(?<!\d\.)(\d(?:[ -]?\d){11,18})(?!\d)").finditer(text):
+        is_time = _compiled(r"1[4-9]\d{11}(?:\d{3}){0,2}|(?:19|20)\d\d-?[01]\d-?[0-3]\d.*").fullmatch(
+            match[1]
+        )
+        if not is_time and _introduced(_CARD_WORDS, text, match.start(), key):
+            yield from _card_at(match, issued_only=False)
+
+
+def _card_at(match: re.Match[str], issued_only: bool) -> Spans:
+    """The longest run of the match's leading groups that is a card: a security code may follow one."""
+    digits, ends = "", []
+    for group in _compiled(r"\d+").finditer(match[1]):
+        digits += group[0]
+        if len(digits) >= 12:
+            ends.append((digits, match.start(1) + group.end()))
+    for number, end in reversed(ends):
+        if (not issued_only or _compiled(_ISSUED).fullmatch(number)) and number.strip("0"):
+            from stdnum import luhn
+
+            if luhn.checksum(number) == 0:
+                yield match.start(1), end
+                return
+
+
+def find_ibans(text: str, key: str) -> Spans:
+    for match in _compiled(r"(?a)(?<![^\W_])(?=([A-Za-z]{2})\d\d[ -]?[^\W_]{4})").finditer(text):
+        pattern = _iban_pattern(match[1].upper())
+        if pattern and (whole := pattern.match(text, match.start())):
+            from stdnum import iban
+
+            if iban.is_valid(whole[0], check_country=False):
+                yield whole.span()
+
+
+@cache
+def _iban_pattern(country: str) -> re.Pattern[str] | None:
+    from stdnum import numdb
+
+    structure = numdb.get("iban").info(country)[0][1].get("bban")  # type: ignore[no-untyped-call, unused-ignore]
+    if not structure:
+        return None
+    length = sum(map(int, re.findall(r"\d+", structure)))
+    return re.compile(rf"(?a)\w{{4}}(?:[ -]?[^\W_]){{{length}}}(?![^\W_])")
+
+
+def find_emails(text: str, key: str) -> Spans:
+    domain = r"(?:@|%40)(?:[^\W_][\w-]{0,62}+\.){1,8}(?:[A-Za-z]{2,24}|[^\W\d_]{2,24})"
+    for match in _compiled(domain).finditer(text):
+        before = text[max(0, match.start() - 128) : match.start()]
+        local = _compiled(r"[\w.%+-]+(?:'[\w.]+)?").match(before[::-1])
+        in_url = _compiled(r"://[^\s/\"',]*\Z").search(before)
+        if local and not in_url and not match[0].endswith((".png", ".jpg", ".svg", ".webp")):
+            yield match.start() - local.end(), match.end()
+
+
+def find_national_ids(text: str, key: str) -> Spans:
+    """US social security and taxpayer numbers, and Chinese resident identity numbers."""
+    american = r"(?a)(?<!\d)(?<!\d[.-])(?!000|666)\d{3}([ .-]?)(?!00)\d\d\1(?!0000)\d{4}(?!-?\d)"
+    for match in _compiled(american).finditer(text):
+        if match[1] in ("-", " ") or _introduced(_SSN_WORDS, text, match.start(), key):
+            yield match.span()
+    chinese = r"(?a)(?<!\d)(?<!\d\.)[1-8]\d{5} ?(?:19|20)\d\d(?:0[1-9]|1[012])[0-3]\d ?\d{3}[\dXx](?!\d)"
+    for match in _compiled(chinese).finditer(text):
+        from stdnum.iso7064 import mod_11_2
+
+        number = match[0].replace(" ", "").upper()
+        if mod_11_2.is_valid(number) or _introduced(f"{_SSN_WORDS}|身份证", text, match.start(), key):
+            yield match.span()
+
+
+def find_phones(text: str, key: str) -> Spans:
+    """International numbers, North American and Chinese mobile ones, and any introduced as a phone."""
+    candidates = r"(?a)(?<![\w.+-])\+?\(?\d(?:(?:[ .-]|[ .-]?\(|\)[ .-]?)?\d){6,15}(?: ?x\d{1,6})?(?!\w|:\d)"
+    for match in _compiled(candidates).finditer(text):
+        number = match[0]
+        if _compiled(r"\d{4}-\d\d-\d\d|\d+\.\d+\Z|\d{3}-\d\d-\d{4}\Z").match(number):
+            continue
+        if (
+            _compiled(r"(?:(?:00)?1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}(?!\d)").match(number)
+            or _introduced(_PHONE_WORDS, text, match.start(), key)
+            or _is_dialable(number)
+        ):
+            yield match.span()
+
+
+def _is_dialable(number: str) -> bool:
+    is_international = number.startswith("+")
+    if not is_international and not _compiled(r"1[3-9]\d{9}").fullmatch(number):
+        return False
+    import phonenumbers
+
+    try:
+        parsed = phonenumbers.parse(number, "CN")
+    except phonenumbers.NumberParseException:
+        return False
+    return (phonenumbers.is_possible_number if is_international else phonenumbers.is_valid_number)(parsed)

@@ -1,0 +1,121 @@
+"""Encodes a snapshot for the evidence, with credentials and card numbers replaced by placeholders."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Any, Final
+
+from execproof.policies.functions.credentials import is_credential
+from execproof.policies.functions.detect import (
+    KINDS,
+    context_of,
+    find,
+    hinter,
+    kinds_in,
+    text_of,
+    unused_name,
+)
+from execproof.schemas.events import from_json, to_json
+
+NON_FINITE: Final = "non_finite"  # JSON has no NaN or infinity, so these get placeholders too
+MAX_PLACES: Final = 1000
+MAX_POINTER_CHARS: Final = 1024
+
+_ALWAYS: Final = ("card", "secret")
+
+
+def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[str, str]]]:
+    """The content to store, whether it is JSON rather than text, and what was masked.
+
+    Each entry has the `kind`, the JSON pointer `at` which it was in the stored value, and its
+    `placeholder`, which occurs nowhere in the original. Past `MAX_PLACES` entries, `at` is the root.
+    `personal` masks every kind that `pii()` knows.
+    """
+    kinds = KINDS if personal else _ALWAYS
+    is_json = type(snapshot) is not str
+    content = to_json(snapshot) if is_json else snapshot.encode()
+    # NaN and infinities are encoded as null, and then do not decode to what they were.
+    if not hinter(kinds)(content) and not (is_json and b"null" in content and from_json(content) != snapshot):
+        return content, is_json, []
+    masker = _Masker(content, kinds)
+    masked = masker.value(snapshot, "", "")
+    if masker.entries:
+        is_json = type(masked) is not str
+        content = to_json(masked) if is_json else masked.encode()
+    entries = [{"kind": kind, "at": at, "placeholder": text} for kind, at, text in masker.entries]
+    return content, is_json, entries
+
+
+class _Masker:
+    def __init__(self, original: bytes, kinds: tuple[str, ...]) -> None:
+        self.original = original
+        self.kinds = kinds
+        self.placeholders: dict[str, str] = {}
+        self.entries: dict[tuple[str, str, str], None] = {}  # an ordered set
+
+    def value(self, value: Any, at: str, key: str) -> Any:
+        if type(value) is dict:
+            return self._dict(value, at, key)
+        if type(value) is list:
+            return [self.value(item, _below(at, str(index)), key) for index, item in enumerate(value)]
+        if isinstance(value, float | Decimal) and not math.isfinite(value):
+            label = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+            return self._record({NON_FINITE}, at, self._placeholder(label))
+        text = text_of(value)
+        masked, used = self._text(text, key)
+        for kinds, placeholder in used:
+            self._record(kinds, at, placeholder)
+        return masked if used else value
+
+    def _dict(self, value: dict[str, Any], at: str, outer: str) -> dict[str, Any]:
+        copy: dict[str, Any] = {}
+        counts: dict[str, int] = {}
+        for key, item in value.items():
+            name, used = self._text(key, "")
+            name = unused_name(name, copy, counts)
+            place = _below(at, name)
+            for kinds, placeholder in used:
+                self._record(kinds, place, placeholder)
+            if is_credential(key, item):
+                kinds = {"secret"} | kinds_in(item)
+                copy[name] = self._record(kinds, place, self._placeholder_for(kinds))
+            else:
+                copy[name] = self.value(item, place, context_of(key, outer))
+        return copy
+
+    def _text(self, text: str, key: str) -> tuple[str, list[tuple[set[str], str]]]:
+        pieces, used, position = [], [], 0
+        for start, end, kinds in find(text, self.kinds, key) if text else ():
+            if "secret" in kinds:  # a policy must still learn what else the placeholder hides
+                kinds |= kinds_in(text[start:end])
+            placeholder = self._placeholder_for(kinds)
+            pieces += [text[position:start], placeholder]
+            used.append((kinds, placeholder))
+            position = end
+        return "".join([*pieces, text[position:]]), used
+
+    def _record(self, kinds: set[str], at: str, placeholder: str) -> str:
+        if len(self.entries) >= MAX_PLACES or len(at) > MAX_POINTER_CHARS:
+            at = ""
+        for kind in sorted(kinds):
+            self.entries[kind, at, placeholder] = None
+        return placeholder
+
+    def _placeholder_for(self, kinds: set[str]) -> str:
+        return self._placeholder("masked " + "+".join(sorted(kinds)))
+
+    def _placeholder(self, label: str) -> str:
+        """`[label]`, or `[label 2]` and so on if the original holds that text itself."""
+        if label not in self.placeholders:
+            taken = set(re.findall(rb"\[%b(?: \d+)?\]" % re.escape(label).encode(), self.original))
+            placeholder, number = f"[{label}]", 1
+            while placeholder.encode() in taken:
+                number += 1
+                placeholder = f"[{label} {number}]"
+            self.placeholders[label] = placeholder
+        return self.placeholders[label]
+
+
+def _below(at: str, name: str) -> str:
+    """The JSON pointer (RFC 6901) to a member. One that is already too long to record stops growing."""
+    return at[: MAX_POINTER_CHARS + 1] + "/" + name.replace("~", "~0").replace("/", "~1")
