@@ -25,7 +25,11 @@ from execproof.sinks.tables import migrate
 
 IDS_A_QUERY = 2000  # keeps a parameter under ClickHouse's limit of 128 KiB for an HTTP field
 
-_EVENT = ["started", "trace_id", "seq", "writer", "position", "time", "kind", "agent", "tool", "verdict", "flags", "salt", "detail", "content", "previous", "commitment", "user_id", "session", "run_first", "key_id", "recovered", "signature", "findings"]
+_EVENT = (
+    "started", "trace_id", "seq", "writer", "position", "time", "kind", "agent", "tool", "verdict", "flags",
+    "salt", "detail", "content", "previous", "commitment", "user_id", "session",
+    "run_first", "key_id", "recovered", "signature", "findings",
+)  # fmt: skip
 _TRACE = ("trace_id", "started", "agent", "user_id", "session", "events", "partition")
 _LOG = ("idx", "topic_offset", "logged", "statement", "key_id", "signature", "nodes")
 _UNSIGNED = RunSignature(0, "", False, b"")

@@ -61,6 +61,7 @@ def migrate(database: "Database") -> None:
     for name in VIEWS:
         database.command(f"CREATE OR REPLACE VIEW {name} AS {view_query(name, database.name)}")
     database.command(
-        "CREATE TABLE IF NOT EXISTS schema_versions (version UInt32) ENGINE = ReplacingMergeTree ORDER BY version"
+        "CREATE TABLE IF NOT EXISTS schema_versions (version UInt32)"
+        " ENGINE = ReplacingMergeTree ORDER BY version"
     )
     database.insert("schema_versions", ["version"], [len(MIGRATIONS)])
