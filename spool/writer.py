@@ -22,7 +22,7 @@ class SpoolWriter:
 
     def __init__(self, folder: Path, key: SigningKey, on_first_unsigned: Callable[[], None]) -> None:
         self._folder = folder
-        self._key = key
+        self.key = key
         self._on_first_unsigned = on_first_unsigned
         self._lock = threading.RLock()
         self._signing = threading.Lock()
@@ -72,7 +72,7 @@ class SpoolWriter:
 
     def append_whole(self, events: list[Event], *, repeat: bool = False) -> None:
         """Sign and write events that arrive together or not at all. `repeat` heads later segments too."""
-        runs = sign_runs(events, self._key)
+        runs = sign_runs(events, self.key)
         with self._lock:
             self._write(frames.frame(frames.RUNS, runs))
             if repeat:
@@ -104,7 +104,7 @@ class SpoolWriter:
             frames.Signature(
                 run.events[0].writer, run.events[0].position, len(run.events), run.key_id, run.signature
             )
-            for run in sign_runs(events, self._key)
+            for run in sign_runs(events, self.key)
         ]
         data = frames.frame(frames.SIGNATURES, signatures)
         with self._lock:

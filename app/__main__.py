@@ -1,0 +1,3 @@
+from execproof.cli import main
+
+main()

@@ -1,0 +1,44 @@
+import csv
+import sys
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from execproof.audit.text import printable, spreadsheet_cell
+from execproof.commands.terminal import current_store, print_table
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+def query(
+    sql: Annotated[str, typer.Argument(help="One ClickHouse statement.")],
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+) -> None:
+    """Run read-only SQL on the views events, violations, traces and rejected.
+
+    Example: execproof query "SELECT policy_id, count() FROM violations GROUP BY 1"
+    """
+    import json
+
+    from execproof.audit.sql import run_query
+
+    with current_store() as store:
+        columns, rows = run_query(store, sql)
+
+    def flat(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
+
+    if form is Format.JSON:
+        print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows]))
+    elif form is Format.CSV:
+        lines = ([spreadsheet_cell(flat(value)) for value in row] for row in [columns, *rows])
+        if sys.stdout.isatty():
+            lines = ([printable(str(value)) for value in line] for line in lines)
+        csv.writer(sys.stdout).writerows(lines)
+    else:
+        print_table(columns, ([flat(value) for value in row] for row in rows))

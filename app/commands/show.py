@@ -1,0 +1,71 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from execproof.audit.text import printable, shorten
+from execproof.commands.terminal import console, current_store
+
+if TYPE_CHECKING:
+    from execproof.schemas.stored import StoredEvent
+    from execproof.sinks.store import Store
+
+_WIDTH = 200
+
+
+def show(
+    trace_id: Annotated[str, typer.Argument(help="The id, or its first six or more digits.")],
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long text.")] = False,
+) -> None:
+    """Print one trace as a timeline.
+
+    Example: execproof show 4bf92f35
+    """
+    with current_store() as store:
+        print_trace(store, trace_id, full)
+
+
+def print_trace(store: "Store", trace_id: str, full: bool = False) -> None:
+    from execproof.anchoring.chains import Chains
+    from execproof.audit.traces import find_trace
+    from execproof.schemas.events import END, IMPORTED, START, hash_event
+    from execproof.schemas.findings import to_datetime
+
+    trace = find_trace(store, trace_id)
+    rows = list(store.events_of([trace]))
+    chains = Chains()
+    for row in rows:
+        chains.add(row.event, hash_event(row.event))
+        chains.recovered |= bool(row.signed and row.signed.recovered)
+    state = list(chains.faults()) or ["complete"]
+    state.append("sealed" if trace.sealed >= len(rows) else "not yet sealed")
+    if any(row.event.flags & IMPORTED for row in rows):
+        state.append("imported")
+    facts = {"agent": trace.agent, "user": trace.user_id, "session": trace.session}
+    out = console()
+    out.print(Text.assemble((f"trace {trace.trace_id}", "bold"), f"  {', '.join(state)}"))
+    known = [f"{name} {printable(value)}" for name, value in facts.items() if value]
+    out.print("  ".join([f"{to_datetime(trace.started):%Y-%m-%d %H:%M:%S} UTC", *known]), style="dim")
+    for row in rows:
+        if full or row.findings or row.event.kind not in (START, END):
+            out.print(_describe(row, full))
+
+
+def _describe(row: "StoredEvent", full: bool) -> Text:
+    from execproof.schemas.events import ALLOW, BLOCKED, DIGEST, FAILED
+
+    event = row.event
+    line = Text.assemble((f"{row.seq:>4} {(event.time - row.started) / 1e6:>+9.3f}s ", "dim"))
+    line.append(f"{printable(event.kind):<12}", "cyan")
+    if event.tool:
+        line.append(f"{printable(event.tool)} ", "bold")
+    if event.verdict:
+        line.append(f"{printable(event.verdict)} ", "green" if event.verdict == ALLOW else "bold red")
+    for flag, name in ((BLOCKED, "blocked"), (FAILED, "failed"), (DIGEST, "digest only")):
+        if event.flags & flag:
+            line.append(f"({name}) ", "yellow")
+    content = "(erased)" if event.erased else event.content.decode(errors="replace")
+    line.append(printable(content if full else shorten(content, _WIDTH)))
+    for finding in row.findings:
+        line.append(f"\n{'':>28}! " + printable(f"{finding.policy_id}: {finding.reason}"), "red")
+    return line
