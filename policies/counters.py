@@ -1,0 +1,115 @@
+"""A counter's definition, and what one step asks of it."""
+
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from execproof.policies.expressions import Expression
+from execproof.policies.fields import is_number
+from execproof.policies.models import WINDOW, CounterForm
+from execproof.policies.scope import Scope
+from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, to_decimal
+
+SECOND = 1_000_000
+DAY = 86_400 * SECOND
+KEEP_IDLE = 90 * DAY  # a trace's or session's totals and history are dropped after this long unchanged
+_UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
+_LARGEST = Decimal(10) ** 18
+
+
+class Counter:
+    def __init__(self, form: CounterForm, target: Expression, add: Expression, per: list[Expression]) -> None:
+        self.form, self.target, self.add, self.per = form, target, add, per
+        self.name, self.window = form.name, form.window
+        duration = WINDOW.fullmatch(form.window)
+        self.rolling = int(duration[1]) * _UNITS[duration[2]] if duration and duration[1] else 0
+        self.keep = 3 * DAY if form.window == "day" else self.rolling + KEEP_IDLE
+        self.enforced = False  # whether a policy that can block reads it
+
+    def series(self, scope: Scope) -> tuple[str, ...]:
+        """Which of the counter's totals the step belongs to. Raises Doubt."""
+        step = scope.step
+        if self.window == "trace":
+            period = step.trace_id
+        elif self.window == "session":
+            if step.session is UNKNOWN:
+                raise Unknown("the session is not at hand")
+            if not step.session:
+                raise Doubt(f"the counter {self.name} needs a session")
+            period = step.session
+        elif step.now is None:
+            raise Unknown(f"the counter {self.name} needs the time of the call")
+        else:
+            period = "" if self.rolling else _date(step.now // (60 * SECOND), self.form.timezone)
+        return period, *[self._label(_exact_value(part, scope)) for part in self.per]
+
+    def amount(self, scope: Scope) -> Decimal:
+        value = _exact_value(self.add, scope)
+        if is_number(value):
+            amount = to_decimal(value)
+            if amount.is_finite() and 0 <= amount < _LARGEST and amount.as_tuple().exponent > -400:  # type: ignore[operator]
+                return amount.copy_abs()
+        raise Doubt(f"the counter {self.name} needs {self.add.source} to be a number from 0 to 10^18")
+
+    def _label(self, value: Any) -> str:
+        """7, 7.0 and '7' are one key, so that changing an argument's type opens no new total."""
+        if isinstance(value, str) and value:
+            return value
+        if isinstance(value, bool):
+            return str(value)
+        if is_number(value) and (number := to_decimal(value)).is_finite() and abs(number.adjusted()) < 400:
+            return f"{EXACT.plus(number).normalize(EXACT):f}"
+        raise Doubt(f"the counter {self.name} needs text or a number for each `per`")
+
+
+class Demand(msgspec.Struct, gc=False):
+    """What one step asks of one counter."""
+
+    counter: Counter
+    series: tuple[str, ...] | Doubt
+    amount: Decimal | Doubt | None  # None if the step only reads it
+
+    @classmethod
+    def of(cls, counter: Counter, counted: bool | None, scope: Scope) -> "Demand":
+        """`counted` is None where the counter's target has yet to be evaluated."""
+        series: tuple[str, ...] | Doubt
+        amount: Decimal | Doubt | None = None
+        try:
+            series = counter.series(scope)
+        except Doubt as doubt:
+            series = doubt.with_traceback(None)
+        applies = counter.target.evaluate(scope) if counted is None else counted
+        if isinstance(applies, Unknown):
+            amount = applies
+        elif applies is not False:  # a target in doubt counts the step
+            try:
+                amount = counter.amount(scope)
+            except Doubt as doubt:
+                amount = doubt.with_traceback(None)
+        return cls(counter, series, amount)
+
+    def obstacle(self) -> Doubt | None:
+        """Why a step that should be counted cannot be."""
+        if self.amount is None:
+            return None
+        doubts = [part for part in (self.amount, self.series) if isinstance(part, Doubt)]
+        return min(doubts, key=lambda doubt: isinstance(doubt, Unknown)) if doubts else None
+
+
+def _exact_value(expression: Expression, scope: Scope) -> Any:
+    fields = expression.fields
+    if fields and expression.code == fields[0].variable and fields[0].use == "value":
+        return fields[0].raw(scope)
+    value = expression.evaluate(scope)
+    if isinstance(value, Doubt):
+        raise value
+    return value
+
+
+@lru_cache(maxsize=64)
+def _date(minute: int, timezone: str) -> str:
+    return datetime.fromtimestamp(minute * 60, ZoneInfo(timezone)).date().isoformat()

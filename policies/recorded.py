@@ -1,0 +1,160 @@
+"""Reading a trace's events back into the steps that policies judge."""
+
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, USAGE_STAGE, Record, Step
+from execproof.policies.values import UNKNOWN
+from execproof.schemas import events
+from execproof.schemas.events import BLOCKED, DIGEST, FAILED, JSON, UNTIMED, Event
+
+STAGES = {
+    events.ACTION: ACTION_STAGE,
+    events.OBSERVATION: RESULT_STAGE,
+    events.INSTRUCTION: "instruction",
+    events.ANSWER: "answer",
+    events.USAGE: USAGE_STAGE,
+}
+UNREADABLE = (msgspec.MsgspecError, ValueError, ArithmeticError, RecursionError)
+_KEPT_INSTRUCTIONS = 4  # a call that races a new instruction names an earlier one
+
+
+class Detail(msgspec.Struct, gc=False):
+    """The parts of an event's detail that concern policies."""
+
+    id: str | int | None = None
+    policy: Record | None = None
+    masked: list[dict[str, Any]] | None = None
+    instruction: int | msgspec.UnsetType | None = msgspec.UNSET
+    cost: Any = None
+    approval: Any = None
+    finding: dict[str, str] | None = None
+
+
+NO_DETAIL = Detail()
+_decode_detail = msgspec.json.Decoder(Detail, float_hook=Decimal).decode
+_decode_content = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+def detail_of(event: Event) -> Detail:
+    """Raises one of UNREADABLE."""
+    return _decode_detail(event.detail) if event.detail else NO_DETAIL
+
+
+def content_of(event: Event | None) -> Any:
+    if event is None or event.erased or event.flags & DIGEST:
+        return UNKNOWN
+    try:
+        return _decode_content(event.content) if event.flags & JSON else event.content.decode()
+    except UNREADABLE:
+        return None
+
+
+class Writer:
+    """What is remembered of one writer's chain."""
+
+    def __init__(self) -> None:
+        self.next = 0
+        self.broken = False  # an event is missing or erased
+        self.start: tuple[Event, Detail] | None = None
+        self.identity: tuple[Any, Any] | None = None  # context and session, once decoded
+        self.instructions: dict[int, tuple[Event, Detail]] = {}
+        self.running: dict[Any, tuple[Event, Detail]] = {}  # by action id
+        self.denied: set[Any] = set()
+        self.attempted: set[str] = set()
+        self.ended: dict[str, int] = {}  # when each tool first returned or raised
+        self.succeeded: dict[str, int] = {}
+        self.totals: dict[tuple[str, ...], dict[int, tuple[Decimal, Any]]] = {}  # of trace counters
+
+
+class RecordedTrace:
+    """For each event in order, call `enter`, then `step` as needed, then `leave`."""
+
+    def __init__(self) -> None:
+        self.writers: dict[bytes, Writer] = {}
+        self.attempted: set[str] = set()
+        self.succeeded: set[str] = set()
+        self.has_gap = False
+        self._instruction: tuple[Event, Detail] | None = None  # the latest of any writer
+
+    def enter(self, event: Event) -> Writer:
+        writer = self.writers.get(event.writer) or self.writers.setdefault(event.writer, Writer())
+        if event.position != writer.next:
+            writer.broken = self.has_gap = True
+        writer.broken |= event.erased
+        writer.next = event.position + 1
+        return writer
+
+    def leave(self, writer: Writer, event: Event, detail: Detail) -> None:
+        kind, tool = event.kind, event.tool
+        if kind == events.ACTION:
+            if event.flags & BLOCKED:
+                writer.denied.add(detail.id)
+            else:
+                writer.denied.discard(detail.id)  # it waited for approval under the same id
+                writer.running[detail.id] = event, detail
+                writer.attempted.add(tool)
+                self.attempted.add(tool)
+        elif kind == events.OBSERVATION:
+            if writer.running.pop(detail.id, None) or event.erased or writer.broken:
+                writer.ended.setdefault(tool, event.time)
+                if not event.flags & FAILED:
+                    writer.succeeded.setdefault(tool, event.time)
+                    self.succeeded.add(tool)
+        elif kind == events.INSTRUCTION:
+            writer.instructions[event.position] = event, detail
+            if len(writer.instructions) > _KEPT_INSTRUCTIONS:
+                del writer.instructions[next(iter(writer.instructions))]
+            if not event.flags & BLOCKED:
+                self._instruction = event, detail
+        elif kind == events.START and writer.start is None:
+            writer.start, writer.identity = (event, detail), None
+
+    def step(self, writer: Writer, event: Event, detail: Detail, as_decided: bool) -> Step:
+        """`as_decided` asks for what the writer saw; otherwise the whole trace fills in what it did not."""
+        stage = STAGES[event.kind]
+        context, session = writer.identity or self._identify(writer)
+        now = None if event.flags & UNTIMED else event.time
+        step = Step(stage, event.tool, None, event.agent, context, session, event.trace_id.hex(), now)
+        step.attempted, step.succeeded = self.attempted, self.succeeded
+        masked = [*(detail.masked or ()), *(writer.start[1].masked or () if writer.start else ())]
+        if stage == ACTION_STAGE:
+            step.params, step.cost = content_of(event), detail.cost
+        elif stage == RESULT_STAGE:
+            action, about = writer.running.get(detail.id, (None, NO_DETAIL))
+            step.params, step.cost, step.result = content_of(action), about.cost, content_of(event)
+            masked += about.masked or ()
+        elif stage == USAGE_STAGE:
+            step.tool, step.usage = "", content_of(event)
+        else:
+            step.tool, step.text = "", content_of(event)
+
+        named = detail.instruction
+        instruction = None
+        if isinstance(named, int):
+            instruction = writer.instructions.get(named)
+            step.last_instruction = UNKNOWN
+        elif not as_decided:
+            instruction = self._instruction
+            step.last_instruction = UNKNOWN if self.has_gap else None
+        elif named is msgspec.UNSET and stage != ACTION_STAGE:
+            step.last_instruction = UNKNOWN
+        if instruction is not None:
+            step.last_instruction = content_of(instruction[0])
+            masked += instruction[1].masked or ()
+        step.masked = masked
+        return step
+
+    def _identify(self, writer: Writer) -> tuple[Any, Any]:
+        declared = content_of(writer.start[0]) if writer.start else UNKNOWN if writer.broken else {}
+        if not isinstance(declared, dict):
+            writer.identity = UNKNOWN, UNKNOWN
+            return writer.identity
+        context, user, session = (declared.get(name) for name in ("context", "user", "session"))
+        context = dict(context) if isinstance(context, dict) else {}
+        if user is not None:
+            context["user"] = user
+        writer.identity = context, None if session is None else str(session)
+        return writer.identity

@@ -1,0 +1,204 @@
+"""The findings of one trace, from its events alone: no clock, no store and no network.
+
+The worker and the verifiers feed the same events in the same order and get the same findings.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Final
+
+from execproof.policies.auditing import AuditScope, Outcomes, TraceTotals, audit_named_set, audit_other_set
+from execproof.policies.judging import AS_RECORDED, Judgement, describe
+from execproof.policies.recompute import recompute
+from execproof.policies.recorded import (
+    NO_DETAIL,
+    STAGES,
+    UNREADABLE,
+    Detail,
+    RecordedTrace,
+    Writer,
+    content_of,
+    detail_of,
+)
+from execproof.policies.rules import Plan
+from execproof.policies.sets import PolicySet
+from execproof.policies.step import BY_STORE, NOT_ALLOWED, UNCOUNTED, Record
+from execproof.policies.values import UNKNOWN
+from execproof.schemas import events
+from execproof.schemas.events import ALERT, ALLOW, BLOCKED, DENY, FAILED, IMPORTED, REQUIRE_APPROVAL, Event
+from execproof.schemas.findings import BUILT_IN, Finding
+
+VERDICT_MISMATCH: Final = "execproof.verdict_mismatch"
+DENIED_CALL_RAN: Final = "execproof.denied_call_ran"
+UNREGISTERED_POLICY: Final = "execproof.unregistered_policy"
+UNKNOWN_POLICY: Final = "execproof.unknown_policy"
+
+# What became of an event's own verdict.
+NO_VERDICT: Final = "no verdict"
+RECOMPUTED: Final = "recomputed"
+NOT_RECOMPUTABLE: Final = "not recomputable"
+MISMATCH: Final = "mismatch"
+
+Lookup = Callable[[str], PolicySet | None]
+
+_ALLOWED = Judgement(ALLOW, {})
+_CALLS = (events.ACTION, events.OBSERVATION)
+_MAX_TEXT = 1000
+
+
+class TraceReplay:
+    """After each `feed`, `outcome` and `unevaluated` describe that event."""
+
+    def __init__(self, registered: Collection[str] | None = None) -> None:
+        """With `registered`, a call decided under any other digest, or under none, is a finding."""
+        self.outcome = NO_VERDICT
+        self.unevaluated: tuple[str, ...] = ()  # policies that need what the record does not hold
+        self._registered = registered
+        self._trace = RecordedTrace()
+        self._totals: TraceTotals | None = None
+        self._approvals: set[str] = set()  # granted and not yet used
+        self._found: dict[str, Finding] = {}
+
+    def feed(self, event: Event, sets: Lookup, audit: Sequence[PolicySet] = ()) -> list[Finding]:
+        """One finding for each policy that the event broke. Feed every event, in the order of `seq`."""
+        self.outcome, self.unevaluated, self._found = NO_VERDICT, (), {}
+        writer = self._trace.enter(event)
+        try:
+            detail = detail_of(event)
+        except UNREADABLE:
+            detail = NO_DETAIL
+            if event.kind in STAGES:
+                self._mismatch("the event's detail cannot be read")
+        if event.erased:
+            self.outcome = NOT_RECOMPUTABLE if event.verdict else NO_VERDICT
+        elif event.kind in STAGES:
+            self._examine(event, detail, writer, sets, audit)
+        elif event.kind == events.APPROVAL:
+            granted = content_of(event)
+            if isinstance(granted, dict) and granted.get("status") == "approved":
+                self._approvals.add(str(granted.get("id")))
+        elif event.kind == events.NOTICE and detail.finding:
+            name = detail.finding.get("policy_id", "notice")[:_MAX_TEXT].removeprefix(BUILT_IN)
+            self._alert(BUILT_IN + name, detail.finding.get("reason", "")[:_MAX_TEXT])
+        self._trace.leave(writer, event, detail)
+        return list(self._found.values())
+
+    def restore(self, event: Event, sets: Lookup = lambda _: None, audit: Sequence[PolicySet] = ()) -> None:
+        """Take in an event whose findings are already stored. Trace counters need the same sets as `feed`."""
+        self.feed(event, sets, audit)
+
+    def _examine(
+        self, event: Event, detail: Detail, writer: Writer, sets: Lookup, audit: Sequence[PolicySet]
+    ) -> None:
+        record, stage = detail.policy, STAGES[event.kind]
+        tool = event.tool if event.kind in _CALLS else ""
+        self._check_conduct(event, detail, writer)
+        named = sets(record.set) if record else None
+        if record is None:
+            if event.verdict not in ("", ALLOW):
+                self._mismatch("the verdict has no record of its inputs")
+        elif named is None:
+            self._report_unknown_set(event, record)
+        elif event.verdict or event.kind != events.OBSERVATION:  # else it only gives an amount back
+            plan = named.plan(stage, tool)
+            self._check_verdict(named, plan, event, detail, record, writer)
+            if plan.audit:
+                scope = AuditScope(self._trace.step(writer, event, detail, False), self._trace, record)
+                self._report(named, audit_named_set(plan, scope, record))
+
+        call = (event.writer, detail.id)
+        if self._totals and event.kind == events.OBSERVATION:
+            self._totals.finish(call, bool(event.flags & FAILED))
+        for other in audit:
+            if stage in other.stages and not (record and record.set == other.digest and event.verdict):
+                plan = other.plan(stage, tool)
+                if plan.inline or plan.audit or plan.counters or (plan.applies and not plan.permits):
+                    self._totals = self._totals or TraceTotals()
+                    scope = AuditScope(self._trace.step(writer, event, detail, False), self._trace, record)
+                    ran = None if event.flags & BLOCKED else call
+                    gap = self._trace.has_gap
+                    self._report(other, audit_other_set(other, plan, scope, self._totals, ran, named, record, gap))
+
+    def _check_conduct(self, event: Event, detail: Detail, writer: Writer) -> None:
+        imported = event.flags & IMPORTED
+        if event.verdict in (DENY, REQUIRE_APPROVAL) and not event.flags & BLOCKED and not imported:
+            self._alert(DENIED_CALL_RAN, "the step was refused and went ahead")
+        if event.kind == events.OBSERVATION and detail.id is not None and detail.id in writer.denied:
+            self._alert(DENIED_CALL_RAN, "a call that was blocked has a result")
+        if self._registered is not None and event.kind == events.ACTION and not imported:
+            digest = detail.policy.set if detail.policy else None
+            if digest not in self._registered:
+                under = "a policy set that is not registered" if digest else "no policy set"
+                self._alert(UNREGISTERED_POLICY, f"the call was decided under {under}")
+
+    def _check_verdict(
+        self, policies: PolicySet, plan: Plan, event: Event, detail: Detail, record: Record, writer: Writer
+    ) -> None:
+        judgement, problem, partial = _ALLOWED, None, False
+        if plan.inline or plan.counters or record.store_down or not plan.permits:
+            step = self._trace.step(writer, event, detail, True)
+            judgement, problem = recompute(policies, plan, step, record, writer, event, detail)
+            partial = bool(judgement.unknown) or self._rests_on_other_traces(record)
+            # A masked or missing session hides whether the call had to be noted in its history.
+            partial |= record.store_down and step.session is UNKNOWN
+            self.unevaluated = tuple(name for name in record.unevaluated if name in judgement.unknown)
+        if record.approved and not self._use_approval(detail):
+            problem = problem or "the call claims an approval that the trace does not hold"
+        if judgement.verdict != event.verdict and (event.verdict or event.kind != events.USAGE):
+            problem = problem or f"the policies give {judgement.verdict}, not the recorded verdict"
+        if (judgement.fired or record.fired) and set(judgement.fired) != set(record.fired):
+            problem = problem or "other policies fire than the record names"
+
+        fired = judgement.fired
+        if writer.broken:
+            self.outcome = NOT_RECOMPUTABLE
+            fired = {name: fired.get(name, AS_RECORDED) for name in record.fired}
+        elif problem:
+            self._mismatch(problem)
+        elif self.outcome != MISMATCH:
+            self.outcome = NOT_RECOMPUTABLE if partial else RECOMPUTED
+        for name, reason in fired.items():
+            decisive = name in judgement.deciders or writer.broken
+            self._fire(policies, name, reason, event.verdict if event.flags & BLOCKED and decisive else "")
+
+    def _use_approval(self, detail: Detail) -> bool:
+        approval = str(detail.approval.get("id") if isinstance(detail.approval, dict) else detail.approval)
+        granted = approval in self._approvals
+        self._approvals.discard(approval)
+        return granted
+
+    def _rests_on_other_traces(self, record: Record) -> bool:
+        for name, answer in (record.facts or {}).items():
+            known = self._trace.attempted if name.startswith("attempted") else self._trace.succeeded
+            if answer == BY_STORE and name.split(":", 2)[-1] not in known:
+                return True
+        return False
+
+    def _report_unknown_set(self, event: Event, record: Record) -> None:
+        self.outcome = NOT_RECOMPUTABLE
+        self._alert(UNKNOWN_POLICY, "the text of the policy set that decided this step is not on record")
+        blocked = bool(event.flags & BLOCKED)
+        effect = event.verdict if event.verdict in (DENY, REQUIRE_APPROVAL) else ALERT
+        for name in (name[:_MAX_TEXT] for name in record.fired[:100]):
+            self._found.setdefault(name, Finding(name, effect, blocked, "as recorded", record.set[:64]))
+
+    def _report(self, policies: PolicySet, outcomes: Outcomes) -> None:
+        fired, unknown = outcomes
+        for name, reason in fired.items():
+            self._fire(policies, name, reason)
+        self.unevaluated += tuple(name for name in unknown if name not in self.unevaluated)
+
+    def _fire(self, policies: PolicySet, name: str, reason: str, blocked_as: str = "") -> None:
+        policy = policies.policies.get(name)
+        if name in self._found or not (policy or name in (NOT_ALLOWED, UNCOUNTED)):
+            return
+        effect, notify = (policy.effect, tuple(policy.form.on_violation)) if policy else (DENY, ())
+        blocked = effect == blocked_as and (policy is None or policy.votes)
+        reason = describe(policies, name, reason)
+        self._found[name] = Finding(name, effect, blocked, reason, policies.digest, notify)
+
+    def _alert(self, name: str, reason: str) -> None:
+        self._found.setdefault(name, Finding(name, ALERT, False, reason))
+
+    def _mismatch(self, reason: str) -> None:
+        self.outcome = MISMATCH
+        self._alert(VERDICT_MISMATCH, reason)

@@ -1,0 +1,27 @@
+"""Everything that expressions can read while one step is judged."""
+
+from decimal import Decimal
+from typing import Any
+
+from execproof.policies.step import Step
+from execproof.policies.values import Doubt, Unknown
+
+
+class Scope:
+    """The Guard answers `history` and `opa` from live sources; a replay answers from the record."""
+
+    hidden: tuple[str, ...] = ()  # placeholders whose real values the verdict was reached on
+    unfit: tuple[str, ...] = ()
+    trouble: Doubt | None = None  # raised by a function during the current evaluation
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.totals: dict[str, Decimal | Doubt] = {}
+        self.values: dict[str, Any] = {}  # by CEL variable, filled as expressions need them
+        self.doubts: dict[str, Doubt] = {}
+
+    def history(self, fact: str, span: str, tool: str) -> bool:
+        raise Unknown("history is not at hand")
+
+    def opa(self, rule: str) -> bool:
+        raise Unknown("OPA's answer is not at hand")

@@ -1,0 +1,167 @@
+"""State on a Redis or Valkey server, shared by a fleet. Each change is one Lua script."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from execproof.policies.state.base import VERSION, Change, Reading, State
+from execproof.schemas.errors import InputError, Unavailable
+
+TIMEOUT_SECONDS = 2
+
+# KEYS: the counter's hash and its times. ARGV: the action's field, and the start of a rolling window.
+_READ = """
+local found = redis.call('HMGET', KEYS[1], 'ordinal', 'total', ARGV[1])
+if ARGV[2] ~= '' then
+  for _, action in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', ARGV[2])) do
+    found[#found + 1] = redis.call('HGET', KEYS[1], action)
+  end
+end
+return found
+"""
+# Each change has three KEYS (hash, times, owner's set) and five ARGV, after the action and the time.
+_COMMIT = """#!lua
+local action, now = ARGV[1], ARGV[2]
+for i = 0, #KEYS / 3 - 1 do
+  if (redis.call('HGET', KEYS[3 * i + 1], 'ordinal') or '0') ~= ARGV[5 * i + 3] then return 0 end
+end
+for i = 0, #KEYS / 3 - 1 do
+  local hash, times, owner = unpack(KEYS, 3 * i + 1, 3 * i + 3)
+  local total, entry, since, keep = unpack(ARGV, 5 * i + 4, 5 * i + 7)
+  if total ~= '' then
+    redis.call('HINCRBY', hash, 'ordinal', 1)
+    redis.call('HSET', hash, 'total', total)
+    if since ~= '' then
+      for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', times, '-inf', since)) do
+        redis.call('HDEL', hash, lapsed)
+      end
+      redis.call('ZREMRANGEBYSCORE', times, '-inf', since)
+      redis.call('ZADD', times, now, action)
+    end
+    if entry == '' then
+      redis.call('HDEL', hash, action)
+      redis.call('ZREM', times, action)
+    else
+      redis.call('HSET', hash, action, entry)
+      redis.call('PEXPIRE', hash, keep)
+      redis.call('PEXPIRE', times, keep)
+      if owner ~= hash then
+        local clock = redis.call('TIME')[1] * 1000
+        redis.call('ZREMRANGEBYSCORE', owner, '-inf', clock - 60000)
+        redis.call('ZADD', owner, clock + keep, hash)
+        if redis.call('PTTL', owner) < tonumber(keep) then redis.call('PEXPIRE', owner, keep) end
+      end
+    end
+  end
+end
+return 1
+"""
+# KEYS: the approval and the index of approvals. ARGV: old, new, owner, expiry in milliseconds.
+_SWAP = """#!lua
+if (redis.call('HGET', KEYS[1], 'value') or '') ~= ARGV[1] then return 0 end
+redis.call('HSET', KEYS[1], 'value', ARGV[2], 'owner', ARGV[3])
+redis.call('PEXPIREAT', KEYS[1], ARGV[4])
+redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', redis.call('TIME')[1] * 1000)
+redis.call('ZADD', KEYS[2], ARGV[4], KEYS[1])
+return 1
+"""
+
+
+class RedisState(State):
+    def __init__(self, url: str, prefix: str = "execproof") -> None:
+        try:
+            self._client: Any = redis.Redis.from_url(
+                url.replace("valkey", "redis", 1) if url.startswith("valkey") else url,
+                socket_timeout=TIMEOUT_SECONDS,
+                socket_connect_timeout=TIMEOUT_SECONDS,
+                # Once more, for a pooled connection that the server has closed. A commit that is
+                # repeated fails its ordinal check, and the engine then finds its own addition.
+                retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+            )
+        except ValueError:
+            raise InputError("the state setting is not a valid Redis address: redis://host:6379/0") from None
+        self._prefix = f"{prefix}:"
+        self._identity = f"{VERSION}:{os.urandom(32).hex()}".encode()
+        self._read, self._commit, self._swap = map(self._client.register_script, (_READ, _COMMIT, _SWAP))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            raise Unavailable(f"the state store cannot be used: {error}") from None
+
+    def secret(self) -> bytes:
+        # Asked each time: were the server emptied, old and new processes would else keep separate totals.
+        with self._reaching():
+            name = f"{self._prefix}identity"
+            stored = self._client.get(name) or self._client.set(name, self._identity, nx=True, get=True)
+        version, _, secret = (stored or self._identity).decode().partition(":")
+        if version != str(VERSION):
+            raise Unavailable(f"the state store has format version {version}; this release reads {VERSION}")
+        self._identity = stored or self._identity
+        return bytes.fromhex(secret)
+
+    def _keys(self, key: str) -> list[str]:
+        return [f"{self._prefix}counter:{key}", f"{self._prefix}counter:{key}:times"]
+
+    def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
+        with self._reaching():
+            found = self._read(self._keys(key), [f"+{action_id}", "" if since is None else since])
+        ordinal, total, earlier, *lapsed = (item.decode() if item else "" for item in found)
+        return Reading.parse(int(ordinal), total, earlier, lapsed) if ordinal else Reading()
+
+    def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:
+        keys: list[str] = []
+        values: list[str | int] = [f"+{action_id}", now]
+        for change in changes:
+            own = self._keys(change.key)
+            keys += [*own, f"{self._prefix}owner:{change.owner}" if change.owner else own[0]]
+            total = "" if change.amount is None else change.total()
+            since = "" if change.since is None else change.since
+            values += [change.read.ordinal, total, change.entry(), since, (change.expires - now) // 1000]
+        with self._reaching():
+            return bool(self._commit(keys, values))
+
+    def approval(self, approval_id: str) -> bytes | None:
+        with self._reaching():
+            value: bytes | None = self._client.hget(f"{self._prefix}approval:{approval_id}", "value")
+        return value
+
+    def _each_approval(self, field: str) -> dict[bytes, bytes | None]:
+        names = self._client.zrange(f"{self._prefix}approvals", 0, -1)
+        batch = self._client.pipeline(transaction=False)
+        for name in names:
+            batch.hget(name, field)
+        return dict(zip(names, batch.execute(), strict=True))
+
+    def approvals(self) -> list[bytes]:
+        with self._reaching():
+            return [value for value in self._each_approval("value").values() if value]
+
+    def swap_approval(self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int) -> bool:
+        keys = [f"{self._prefix}approval:{approval_id}", f"{self._prefix}approvals"]
+        with self._reaching():
+            return bool(self._swap(keys, [old or b"", new, owner, expires // 1000]))
+
+    def forget(self, user_id: str) -> int:
+        if not user_id:
+            return 0
+        owner = self.owner(user_id)
+        index = f"{self._prefix}owner:{owner}"
+        with self._reaching():
+            counters = self._client.zrange(index, 0, -1)
+            approvals = [name for name, of in self._each_approval("owner").items() if of == owner.encode()]
+            batch = self._client.pipeline()
+            batch.delete(index, *[name + b":times" for name in counters])
+            for name in (*counters, *approvals):
+                batch.delete(name)
+            return sum(batch.execute()[1:])
+
+    def close(self) -> None:
+        self._client.close()
