@@ -106,14 +106,18 @@ class Engine:
         """Whether the step needs `decide`, and its record a place in the event."""
         return stage in self.stages and self.policies.plan(stage, tool).applies
 
-    def decide(self, step: Step, action_id: str = "", enforce: bool = True, approved: bool = False) -> Decision:
+    def decide(
+        self, step: Step, action_id: str = "", enforce: bool = True, approved: bool = False
+    ) -> Decision:
         """Judge the step and, unless it is blocked, count it under `action_id`, which is unique to it.
 
         Without `enforce` the step has already happened: it is judged and counted but never blocked.
         """
         policies = self.policies
         plan = policies.plan(step.stage, step.tool)
-        spans = spans_to_note(policies, step, "attempted") if self._history and step.stage == ACTION_STAGE else ()
+        spans = (
+            spans_to_note(policies, step, "attempted") if self._history and step.stage == ACTION_STAGE else ()
+        )
         if plan.counters or spans:
             return self._decide_and_count(plan, step, spans, action_id, enforce, approved)
         if plan.permits and not (plan.inline or plan.audited_sessions or approved):
@@ -126,7 +130,9 @@ class Engine:
         """Give back what a decision added, when its call could not be recorded and will not run."""
         self._give_back(decision, decision.held, 0)
 
-    def finished(self, step: Step, decision: Decision, ok: bool, record: Record | None = None) -> Record | None:
+    def finished(
+        self, step: Step, decision: Decision, ok: bool, record: Record | None = None
+    ) -> Record | None:
         """Note how a call ended. Returns the observation's record: `record`, with what was given back."""
         if not ok:
             held = [held for held in decision.held if held.only_successes]
@@ -227,6 +233,12 @@ def _message(policies: PolicySet, step: Step, judgement: Judgement) -> str:
         outcome = "was denied" if judgement.verdict == DENY else "needs a person's approval"
         lead = f"The call to {step.tool} {outcome}."
     else:
-        lead = f"{step.tool} ran, but its result was withheld." if step.tool else f"The {step.stage} was withheld."
-    reasons = [f"Policy {name}: {describe(policies, name, judgement.fired[name])}" for name in judgement.deciders]
+        lead = (
+            f"{step.tool} ran, but its result was withheld."
+            if step.tool
+            else f"The {step.stage} was withheld."
+        )
+    reasons = [
+        f"Policy {name}: {describe(policies, name, judgement.fired[name])}" for name in judgement.deciders
+    ]
     return " ".join([lead, "; ".join(reasons)])

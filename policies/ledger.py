@@ -101,7 +101,9 @@ class Ledger:
     def _names_user(self, labels: Sequence[str]) -> bool:
         context = self._step.context
         user = context.get("user") if isinstance(context, dict) else None
-        return isinstance(user, dict) and any(name in user and str(user[name]) in labels for name in _PERSONAL)
+        return isinstance(user, dict) and any(
+            name in user and str(user[name]) in labels for name in _PERSONAL
+        )
 
 
 def give_back(state: State, held: Held, action_id: str, now: int) -> Count | None:
@@ -113,6 +115,11 @@ def give_back(state: State, held: Held, action_id: str, now: int) -> Count | Non
         amount = stored.earlier.amount.copy_negate()
         if state.commit([Change(held.key, stored, amount)], action_id, now):
             return Count(
-                held.name, held.key, stored.ordinal + 1, str(stored.total), str(amount), stored.earlier.ordinal
+                held.name,
+                held.key,
+                stored.ordinal + 1,
+                str(stored.total),
+                str(amount),
+                stored.earlier.ordinal,
             )
     raise Unavailable("the state store is too busy")

@@ -116,7 +116,9 @@ class TraceReplay:
                     scope = AuditScope(self._trace.step(writer, event, detail, False), self._trace, record)
                     ran = None if event.flags & BLOCKED else call
                     gap = self._trace.has_gap
-                    self._report(other, audit_other_set(other, plan, scope, self._totals, ran, named, record, gap))
+                    self._report(
+                        other, audit_other_set(other, plan, scope, self._totals, ran, named, record, gap)
+                    )
 
     def _check_conduct(self, event: Event, detail: Detail, writer: Writer) -> None:
         imported = event.flags & IMPORTED

@@ -103,7 +103,9 @@ class PolicySet:
 
     def _counter(self, form: CounterForm, index: int) -> Counter:
         here = ("counters", index)
-        per = [self._compile(source, form.stage, (*here, "per", n), False) for n, source in enumerate(form.per)]
+        per = [
+            self._compile(source, form.stage, (*here, "per", n), False) for n, source in enumerate(form.per)
+        ]
         target = self._compile(form.target, form.stage, (*here, "target"))
         return Counter(form, target, self._compile(form.add, form.stage, (*here, "add"), False), per)
 

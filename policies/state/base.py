@@ -89,7 +89,9 @@ class State(ABC):
     def approvals(self) -> list[bytes]: ...
 
     @abstractmethod
-    def swap_approval(self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int) -> bool:
+    def swap_approval(
+        self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
+    ) -> bool:
         """Store `new` only if the stored value is still `old`."""
 
     @abstractmethod

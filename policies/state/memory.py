@@ -72,7 +72,9 @@ class MemoryState(State):
     def approvals(self) -> list[bytes]:
         return [value for value, _ in list(self._approvals.values())]
 
-    def swap_approval(self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int) -> bool:
+    def swap_approval(
+        self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
+    ) -> bool:
         with self._lock:
             if self.approval(approval_id) != old:
                 return False

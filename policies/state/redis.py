@@ -144,7 +144,9 @@ class RedisState(State):
         with self._reaching():
             return [value for value in self._each_approval("value").values() if value]
 
-    def swap_approval(self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int) -> bool:
+    def swap_approval(
+        self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
+    ) -> bool:
         keys = [f"{self._prefix}approval:{approval_id}", f"{self._prefix}approvals"]
         with self._reaching():
             return bool(self._swap(keys, [old or b"", new, owner, expires // 1000]))

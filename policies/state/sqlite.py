@@ -120,7 +120,9 @@ class SqliteState(State):
 
     def _sweep(self, db: sqlite3.Connection, now: int) -> None:
         """Drop the expired among the next few keys, so that no call pays for a scan of them all."""
-        rows = _select(db, "SELECT key, expires FROM totals WHERE key > ? LIMIT ?", (self._swept, _SWEEP_KEYS))
+        rows = _select(
+            db, "SELECT key, expires FROM totals WHERE key > ? LIMIT ?", (self._swept, _SWEEP_KEYS)
+        )
         db.executemany("DELETE FROM totals WHERE key = ?", [(key,) for key, end in rows if end < now])
         self._swept = rows[-1][0] if len(rows) == _SWEEP_KEYS else ""
 
@@ -132,7 +134,9 @@ class SqliteState(State):
         query = "SELECT value FROM approvals WHERE expires >= ?"
         return [value for (value,) in self._use(_select, query, (time.time_ns() // 1000,))]
 
-    def swap_approval(self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int) -> bool:
+    def swap_approval(
+        self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
+    ) -> bool:
         def swap(db: sqlite3.Connection) -> bool:
             db.execute("PRAGMA synchronous = FULL")  # a used approval stays used after a power cut
             try:
@@ -183,7 +187,9 @@ def _apply(db: sqlite3.Connection, change: Change, action_id: str, now: int) -> 
     if not changed.rowcount:
         return False
     if change.since is not None:
-        db.execute("DELETE FROM additions INDEXED BY rolling WHERE key = ? AND time <= ?", (key, change.since))
+        db.execute(
+            "DELETE FROM additions INDEXED BY rolling WHERE key = ? AND time <= ?", (key, change.since)
+        )
     if entry := change.entry():
         time = None if change.since is None else now
         db.execute("INSERT INTO additions VALUES (?, ?, ?, ?)", (key, action_id, entry, time))
