@@ -8,7 +8,8 @@ and a writer that dies half way leaves nothing that anyone waits for.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
 from typing import Annotated, Any, NamedTuple
@@ -26,6 +27,7 @@ from execproof.schemas.settings import Settings
 from execproof.schemas.topics import MAX_RECORD_BYTES, PATIENCE_SECONDS, Connection, ensure_topics
 
 CHUNKS_HEADER = "execproof.chunks.v1"
+DAMAGED_KEY = "damaged:"
 MAX_VALUE_BYTES = 2 * MAX_CONTENT_BYTES
 _ANY_PARTITION = -1
 
@@ -58,6 +60,15 @@ class Publisher:
         self._known_topics: set[str] = set()
         self._failure: KafkaError | None = None
 
+    def connect(self, name: str) -> None:
+        """Find out whether Kafka answers, before the work of preparing records for it."""
+        with self._closing_on_failure():
+            self._ready(name)
+
+    def damage(self, damaged: Iterable[Rejection]) -> None:
+        """Bytes from a damaged spool go to the workers, which keep them as rejections."""
+        self.send("events", (Outgoing(DAMAGED_KEY + each.origin, each.record) for each in damaged))
+
     def runs(self, runs: Iterable[Run]) -> None:
         """A policy's text goes to every partition, so that it is ahead of each event decided under it."""
         self.send("events", (record for run in runs for record in self._records_of(run)))
@@ -78,19 +89,24 @@ class Publisher:
 
     def send(self, name: str, records: Iterable[Outgoing]) -> None:
         topic = self._settings.topic(name)
+        producer = None
+        with self._closing_on_failure():
+            for key, value, partition in records:
+                if producer is None:
+                    producer = self._ready(name)
+                if len(value) <= MAX_RECORD_BYTES:
+                    self._produce(producer, topic, value, key, partition)
+                else:
+                    headers = {CHUNKS_HEADER: to_json(self._send_chunks(value))}
+                    self._produce(producer, topic, None, key, partition, headers=headers)
+            if producer is not None:
+                self._drain(producer)
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
             with self._connection.translated():
-                producer = None
-                for key, value, partition in records:
-                    if producer is None:
-                        producer = self._ready(name)
-                    if len(value) <= MAX_RECORD_BYTES:
-                        self._produce(producer, topic, value, key, partition)
-                    else:
-                        headers = {CHUNKS_HEADER: to_json(self._send_chunks(value))}
-                        self._produce(producer, topic, None, key, partition, headers=headers)
-                if producer is not None:
-                    self._drain(producer)
+                yield
         except BaseException:
             self.close()  # what is still queued must not overtake the retry
             raise
