@@ -78,7 +78,7 @@ class Approvals:
     def request(
         self, step: Step, shown: Any, policy_ids: Sequence[str], reason: str, seconds: float
     ) -> Approval:
-        """Queue a call. `step` holds the real arguments, which are not stored; `shown` is their masked form."""
+        """Queue a call. The step's real arguments are not stored; `shown` is their masked form."""
         user_id, now = user_id_of(step.context), self._clock()
         user = step.context["user"] if user_id else {}
         names = [step.agent, user_id, *(user[key] for key in ("email", "name") if user.get(key))]

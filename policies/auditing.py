@@ -7,7 +7,7 @@ from execproof.policies.judging import AS_RECORDED, STORE_DOWN, evaluate, judge,
 from execproof.policies.recompute import Contradiction, readings, recorded_number
 from execproof.policies.recorded import RecordedTrace
 from execproof.policies.rules import Plan
-from execproof.policies.scope import Scope
+from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import BY_STORE, BY_WRITER, NO, Record, Step
 from execproof.policies.values import EXACT, ZERO, Doubt, Unknown
@@ -18,9 +18,9 @@ Outcomes = tuple[dict[str, str], list[str]]  # reasons by fired policy, and the 
 class AuditScope(Scope):
     """Answers from the whole trace, and from the record for what lies outside it."""
 
-    def __init__(self, step: Step, trace: RecordedTrace, record: Record | None) -> None:
+    def __init__(self, step: Step, masked: Masked, trace: RecordedTrace, record: Record | None) -> None:
         super().__init__(step)
-        self._trace, self._record = trace, record
+        self.masked, self._trace, self._record = masked, trace, record
         self.unfit = record.unfit if record else ()
 
     def history(self, fact: str, span: str, tool: str) -> bool:

@@ -5,6 +5,7 @@ from decimal import Decimal
 from operator import attrgetter
 from typing import Any
 
+from execproof.policies.functions.unread import UNREAD
 from execproof.policies.runtime import find_pii
 from execproof.policies.scope import Scope
 from execproof.policies.step import Step
@@ -89,10 +90,12 @@ class Field:
                 if value is not UNKNOWN and not (scope.hidden and holds_any(value, scope.hidden)):
                     value = _MISSING
                 break
-            if key not in value and scope.hidden and holds_any(list(value), scope.hidden):
-                value = UNKNOWN
+            if key not in value:
+                if UNREAD in value:
+                    raise Doubt(f"{self.text} could not be read")
+                value = UNKNOWN if scope.hidden and holds_any(list(value), scope.hidden) else _MISSING
                 break
-            value = value.get(key, _MISSING)
+            value = value[key]
         if value is UNKNOWN or (scope.hidden and holds_any(value, scope.hidden)):
             raise Unknown(f"{self.text} is not at hand")
         if value is _MISSING and self.use != "has":
@@ -101,6 +104,8 @@ class Field:
 
     def read(self, scope: Scope) -> Any:
         """The value as CEL takes it. Raises Doubt."""
+        if scope.unfit and self.text in scope.unfit and self.use not in ("has", "pii"):
+            raise Doubt(f"{self.text} is not a value that can be compared")
         value = self.raw(scope)
         if self.use == "has":
             return value is not _MISSING
@@ -108,11 +113,9 @@ class Field:
             return to_datetime(value)
         if self.use == "pii":
             try:
-                return find_pii(scope, value)
+                return find_pii(scope, value, self.path[:1])
             except ValueError as error:
                 raise Doubt(f"pii({self.text}): {error}") from None
-        if self.text in scope.unfit:
-            raise Doubt(f"{self.text} is not a value that can be compared")
         for path in self._reserved:
             value = _without(value, path)
         try:

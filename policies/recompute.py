@@ -8,7 +8,7 @@ from execproof.policies.judging import STORE_DOWN, Judgement, judge, obstacle_to
 from execproof.policies.ledger import spans_to_note
 from execproof.policies.recorded import Detail, Writer
 from execproof.policies.rules import Plan
-from execproof.policies.scope import Scope
+from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import ACTION_STAGE, BY_STORE, BY_WRITER, NO, UNANSWERED, Count, Record, Step
 from execproof.policies.values import EXACT, ZERO, Doubt, Unknown
@@ -36,7 +36,11 @@ def readings(record: Record) -> dict[str, Count]:
 class RecordedScope(Scope):
     """Answers as the Guard was answered."""
 
-    record: Record
+    def __init__(self, step: Step, masked: Masked, record: Record) -> None:
+        super().__init__(step)
+        self.record, self.unfit = record, record.unfit
+        if masked:
+            self.hidden = tuple({entry["placeholder"] for entries in masked.values() for entry in entries})
 
     def history(self, fact: str, span: str, tool: str) -> bool:
         answer = (self.record.facts or {}).get(f"{fact}:{span}:{tool}")
@@ -56,13 +60,10 @@ class RecordedScope(Scope):
 
 
 def recompute(
-    policies: PolicySet, plan: Plan, step: Step, record: Record, writer: Writer, event: Event, detail: Detail
+    policies: PolicySet, plan: Plan, scope: RecordedScope, writer: Writer, event: Event, detail: Detail
 ) -> tuple[Judgement, str | None]:
     """The verdict that the recorded inputs give, and what is wrong with those inputs, if anything."""
-    scope = RecordedScope(step)
-    scope.record, scope.unfit = record, record.unfit
-    if step.masked:
-        scope.hidden = tuple({str(entry["placeholder"]) for entry in step.masked if "placeholder" in entry})
+    step, record = scope.step, scope.record
     demands = [Demand.of(counter, counted, scope) for counter, counted in plan.counters]
     problem = None
     try:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from execproof.policies.scope import Masked
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, USAGE_STAGE, Record, Step
 from execproof.policies.values import UNKNOWN
 from execproof.schemas import events
@@ -26,7 +27,7 @@ class Detail(msgspec.Struct, gc=False):
 
     id: str | int | None = None
     policy: Record | None = None
-    masked: list[dict[str, Any]] | None = None
+    masked: list[dict[str, str]] | None = None
     instruction: int | msgspec.UnsetType | None = msgspec.UNSET
     cost: Any = None
     approval: Any = None
@@ -40,7 +41,10 @@ _decode_content = msgspec.json.Decoder(float_hook=Decimal).decode
 
 def detail_of(event: Event) -> Detail:
     """Raises one of UNREADABLE."""
-    return _decode_detail(event.detail) if event.detail else NO_DETAIL
+    detail = _decode_detail(event.detail) if event.detail else NO_DETAIL
+    if detail.masked and not all(entry.get("kind") and entry.get("placeholder") for entry in detail.masked):
+        raise ValueError("an entry of `masked` has no kind or placeholder")
+    return detail
 
 
 def content_of(event: Event | None) -> Any:
@@ -112,20 +116,21 @@ class RecordedTrace:
         elif kind == events.START and writer.start is None:
             writer.start, writer.identity = (event, detail), None
 
-    def step(self, writer: Writer, event: Event, detail: Detail, as_decided: bool) -> Step:
+    def step(self, writer: Writer, event: Event, detail: Detail, as_decided: bool) -> tuple[Step, Masked]:
         """`as_decided` asks for what the writer saw; otherwise the whole trace fills in what it did not."""
         stage = STAGES[event.kind]
         context, session = writer.identity or self._identify(writer)
         now = None if event.flags & UNTIMED else event.time
         step = Step(stage, event.tool, None, event.agent, context, session, event.trace_id.hex(), now)
         step.attempted, step.succeeded = self.attempted, self.succeeded
-        masked = [*(detail.masked or ()), *(writer.start[1].masked or () if writer.start else ())]
+        masked = {stage if stage in (ACTION_STAGE, RESULT_STAGE, USAGE_STAGE) else "text": detail.masked}
+        masked["context"] = writer.start[1].masked if writer.start else None
         if stage == ACTION_STAGE:
             step.params, step.cost = content_of(event), detail.cost
         elif stage == RESULT_STAGE:
             action, about = writer.running.get(detail.id, (None, NO_DETAIL))
             step.params, step.cost, step.result = content_of(action), about.cost, content_of(event)
-            masked += about.masked or ()
+            masked["action"] = about.masked
         elif stage == USAGE_STAGE:
             step.tool, step.usage = "", content_of(event)
         else:
@@ -143,9 +148,8 @@ class RecordedTrace:
             step.last_instruction = UNKNOWN
         if instruction is not None:
             step.last_instruction = content_of(instruction[0])
-            masked += instruction[1].masked or ()
-        step.masked = masked
-        return step
+            masked["trace"] = instruction[1].masked
+        return step, {root: entries for root, entries in masked.items() if entries}
 
     def _identify(self, writer: Writer) -> tuple[Any, Any]:
         declared = content_of(writer.start[0]) if writer.start else UNKNOWN if writer.broken else {}

@@ -8,7 +8,7 @@ from typing import Final
 
 from execproof.policies.auditing import AuditScope, Outcomes, TraceTotals, audit_named_set, audit_other_set
 from execproof.policies.judging import AS_RECORDED, Judgement, describe
-from execproof.policies.recompute import recompute
+from execproof.policies.recompute import RecordedScope, recompute
 from execproof.policies.recorded import (
     NO_DETAIL,
     STAGES,
@@ -102,7 +102,7 @@ class TraceReplay:
             plan = named.plan(stage, tool)
             self._check_verdict(named, plan, event, detail, record, writer)
             if plan.audit:
-                scope = AuditScope(self._trace.step(writer, event, detail, False), self._trace, record)
+                scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, record)
                 self._report(named, audit_named_set(plan, scope, record))
 
         call = (event.writer, detail.id)
@@ -113,7 +113,7 @@ class TraceReplay:
                 plan = other.plan(stage, tool)
                 if plan.inline or plan.audit or plan.counters or (plan.applies and not plan.permits):
                     self._totals = self._totals or TraceTotals()
-                    scope = AuditScope(self._trace.step(writer, event, detail, False), self._trace, record)
+                    scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, record)
                     ran = None if event.flags & BLOCKED else call
                     gap = self._trace.has_gap
                     self._report(
@@ -137,11 +137,11 @@ class TraceReplay:
     ) -> None:
         judgement, problem, partial = _ALLOWED, None, False
         if plan.inline or plan.counters or record.store_down or not plan.permits:
-            step = self._trace.step(writer, event, detail, True)
-            judgement, problem = recompute(policies, plan, step, record, writer, event, detail)
+            scope = RecordedScope(*self._trace.step(writer, event, detail, True), record)
+            judgement, problem = recompute(policies, plan, scope, writer, event, detail)
             partial = bool(judgement.unknown) or self._rests_on_other_traces(record)
             # A masked or missing session hides whether the call had to be noted in its history.
-            partial |= record.store_down and step.session is UNKNOWN
+            partial |= record.store_down and scope.step.session is UNKNOWN
             self.unevaluated = tuple(name for name in record.unevaluated if name in judgement.unknown)
         if record.approved and not self._use_approval(detail):
             problem = problem or "the call claims an approval that the trace does not hold"

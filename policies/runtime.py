@@ -8,7 +8,7 @@ names are implemented here.
 import operator
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import product
 from typing import Any
@@ -30,10 +30,10 @@ _OPERATOR = re.compile(rb"\x12\x03_([-+*/])_(?=\x1a)")
 running = threading.local()  # `.scope` is the Scope of this thread's evaluation
 
 
-def find_pii(scope: Scope, value: Any) -> list[str]:
+def find_pii(scope: Scope, value: Any, roots: Sequence[str] = ("action", "result", "text")) -> list[str]:
     from execproof.policies.functions.pii import pii
 
-    return pii(value, scope.step.masked)
+    return pii(value, [entry for root in roots for entry in scope.masked.get(root, ())])
 
 
 def _host(scope: Scope, url: str) -> str:

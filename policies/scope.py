@@ -1,15 +1,21 @@
 """Everything that expressions can read while one step is judged."""
 
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from types import MappingProxyType
 from typing import Any
 
 from execproof.policies.step import Step
 from execproof.policies.values import Doubt, Unknown
 
+Masked = Mapping[str, Sequence[Mapping[str, str]]]
+
 
 class Scope:
     """The Guard answers `history` and `opa` from live sources; a replay answers from the record."""
 
+    # After the fact: what was masked, by the first name of the fields that it was masked in.
+    masked: Masked = MappingProxyType({})
     hidden: tuple[str, ...] = ()  # placeholders whose real values the verdict was reached on
     unfit: tuple[str, ...] = ()
     trouble: Doubt | None = None  # raised by a function during the current evaluation

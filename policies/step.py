@@ -1,6 +1,6 @@
 """What a policy decides on, and what is recorded of the decision."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, Final
 
 import msgspec
@@ -37,7 +37,6 @@ class Step(msgspec.Struct, gc=False):
     text: str | None = None
     cost: Any = None  # the tool's own estimate, before it runs
     usage: Any = None  # {"model", "input_tokens", "output_tokens", "cost"}
-    masked: Sequence[Any] = ()  # only where the values are already masked
 
 
 class Count(msgspec.Struct, omit_defaults=True, gc=False):

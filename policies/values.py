@@ -4,6 +4,8 @@ import math
 from decimal import Context, Decimal
 from typing import Any, Final
 
+from execproof.policies.functions.unread import UNREAD
+
 EXACT: Final = Context(prec=800)  # holds any sum of numbers in the range of a double
 ZERO: Final = Decimal(0)
 _INT64: Final = 1 << 63
@@ -57,6 +59,8 @@ def to_cel(value: Any) -> Any:
     if kind is bool or value is None:
         return value
     if kind is dict:
+        if UNREAD in value:
+            raise Doubt("could not be read")
         return {to_cel(key): to_cel(item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return [to_cel(item) for item in value]
