@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from filelock import Timeout
 from msgspec.structs import replace
@@ -24,11 +23,10 @@ from execproof.schemas.errors import EvidenceError, ExecproofError, Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 from execproof.schemas.stored import StoredReceipt
+from execproof.sinks.store import Store
+from execproof.streams.log import log_origin
 
-if TYPE_CHECKING:
-    from execproof.sinks.store import Store
-
-OpenStore = Callable[[], AbstractContextManager["Store"]]
+OpenStore = Callable[[], AbstractContextManager[Store]]
 
 TICK_SECONDS = 0.5
 IDLE_SECONDS = 5  # how often a log with nothing new is looked at
@@ -147,7 +145,7 @@ class Anchorer:
         return status
 
     @contextmanager
-    def _store(self) -> Iterator["Store"]:
+    def _store(self) -> Iterator[Store]:
         with self._store_lock:
             if self._stopped.is_set():
                 raise Unavailable("anchoring was stopped")
@@ -200,11 +198,7 @@ def view_log(settings: Settings, open_store: OpenStore) -> Log:
     return Log(log_origin(settings), key, latest, read_nodes, Registry(settings.home).folder)
 
 
-def log_origin(settings: Settings) -> str:
-    return Keyring(settings.home).origin(settings.topic_prefix if settings.kafka else None)
-
-
-def _latest_note(settings: Settings, store: "Store") -> str:
+def _latest_note(settings: Settings, store: Store) -> str:
     """Verified, because what is sent to an anchor cannot be taken back."""
     keyring, origin = Keyring(settings.home), log_origin(settings)
     stored = store.latest_checkpoint()
@@ -214,7 +208,7 @@ def _latest_note(settings: Settings, store: "Store") -> str:
     return stored.note
 
 
-def _receipted_size(store: "Store", name: str) -> int:
+def _receipted_size(store: Store, name: str) -> int:
     return max((row.size for row in store.receipts("anchor = {name:String}", 1, name=name)), default=0)
 
 

@@ -1,9 +1,9 @@
 """An Ethereum account that sends itself each checkpoint. The reply kept names the transaction."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -69,9 +69,9 @@ class EthereumAnchor(Anchor, frozen=True, tag="ethereum"):
         signer, data = _signer(self.key), note.encode()
         if signer.address != self.pin.address:
             raise InputError(f"{self.key} is not the key of {self.pin.address}")
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = monotonic() + PATIENCE_SECONDS
         with self._account(log) as account:
-            while time.monotonic() < deadline:
+            while monotonic() < deadline:
                 nonce = account.next_nonce()
                 sent = account.transaction(nonce - 1) if account.has_offered(nonce - 1, data) else None
                 if sent is None or sent.data != data:
@@ -80,19 +80,24 @@ class EthereumAnchor(Anchor, frozen=True, tag="ethereum"):
                         continue
                 elif account.depth(sent) >= self.confirmations:
                     return msgspec.json.encode(_Mined(sent.hash, sent.block))
-                time.sleep(POLL_SECONDS)
+                sleep(POLL_SECONDS)
         raise Unavailable(f"the transaction was not confirmed within {PATIENCE_SECONDS:.0f} s")
 
     def held(self, log: Log) -> Iterator[Checkpoint]:
         """Nonces have no gaps, so going through them shows everything that the account ever sent."""
         with self._account(log) as account:
+            unseen = None
             for nonce in range(self.pin.first_nonce, account.next_nonce()):
                 try:
                     checkpoint = parse_checkpoint(account.transaction(nonce).data.decode(errors="replace"))
+                    if checkpoint.origin == log.origin:
+                        yield checkpoint
                 except EvidenceError:
-                    continue
-                if checkpoint.origin == log.origin:
-                    yield checkpoint
+                    continue  # it carries something else
+                except Unavailable as error:
+                    unseen = error  # a later one may still show a fork
+            if unseen:
+                raise unseen
 
     @contextmanager
     def _account(self, log: Log) -> Iterator["Account"]:
@@ -154,5 +159,5 @@ def _node(url: str) -> Iterator["Web3"]:
         raise
     except Web3Exception as error:
         raise Unavailable(f"{remote.shown(url)}: {remote.quoted(str(error))}") from None
-    except (OSError, ValueError) as error:  # their text holds the URL, which may hold an API key
+    except (OSError, ValueError, KeyError, TypeError) as error:  # their text can hold the URL's API key
         raise Unavailable(f"cannot use {remote.shown(url)}: {type(error).__name__}") from None

@@ -1,7 +1,6 @@
 """Comparing checkpoints held elsewhere with the log as it is now, which shows a rollback or a fork."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from execproof.anchoring.anchors.base import Anchor, Level, Log
@@ -37,8 +36,7 @@ class Reading(NamedTuple):
 def check_history(held: Iterable[Checkpoint], log: Log) -> tuple[int, int]:
     """Raise EvidenceError unless the log extends each checkpoint. Returns their largest size and number."""
     largest = number = 0
-    remaining = iter(held)
-    while batch := list(islice(remaining, _BATCH)):
+    for batch in _batches(held):
         size = parse_checkpoint(log.latest()).size  # read last, so that a growing log is never behind
         largest, number = max(largest, *(checkpoint.size for checkpoint in batch)), number + len(batch)
         if largest > size:
@@ -66,3 +64,21 @@ def read_back(anchor: Anchor, log: Log, receipted: int = 0) -> Reading | None:
         family = EvidenceError if isinstance(error, EvidenceError) else Unavailable
         return Reading(name, anchor.kind, Level.SIGNED, 0, 0, family(f"anchor {name}: {error}"))
     return Reading(name, anchor.kind, anchor.level_read_back if size else Level.SIGNED, size, number, None)
+
+
+def _batches(held: Iterable[Checkpoint]) -> Iterator[list[Checkpoint]]:
+    """What came before an outage is still judged, so that an outage cannot hide a fork."""
+    batch: list[Checkpoint] = []
+    outage = None
+    try:
+        for checkpoint in held:
+            batch.append(checkpoint)
+            if len(batch) == _BATCH:
+                yield batch
+                batch = []
+    except Unavailable as error:
+        outage = error
+    if batch:
+        yield batch
+    if outage:
+        raise outage

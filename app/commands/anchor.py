@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -177,7 +176,7 @@ def key() -> None:
     """
     from execproof.anchoring.checkpoint import verifier_key
     from execproof.schemas.keys import Keyring
-    from execproof.streams.anchorer import log_origin
+    from execproof.streams.log import log_origin
 
     settings, _ = _open()
     typer.echo(verifier_key(log_origin(settings), Keyring(settings.home).log_key().public))
@@ -197,7 +196,7 @@ def export(
     from execproof.anchoring.anchors.files import write_files
     from execproof.schemas.keys import Keyring
     from execproof.streams.anchorer import anchor_for_export
-    from execproof.streams.embedded import open_store
+    from execproof.streams.access import open_store
 
     settings, registry = _open()
     with open_store(settings) as store:
@@ -232,11 +231,13 @@ def _add(anchor: "AnyAnchor", name: str | None, every: float | None) -> None:
 
 
 def _anchor_now(settings: "Settings", anchors: list["Configured"]) -> None:
+    from execproof.streams.access import StoreAccess
     from execproof.streams.anchorer import Anchorer
-    from execproof.streams.embedded import open_store
 
     typer.echo(f"Anchoring at {', '.join(configured.name for configured in anchors)}...", err=True)
-    statuses = Anchorer(settings, partial(open_store, settings)).run_once(anchors)
+    with StoreAccess.shared(settings) as access:
+        access.catch_up()
+        statuses = Anchorer(settings, access.use).run_once(anchors)
     for name, status in statuses.items():
         if not status.error:
             done = f"holds the checkpoint of size {status.size}: {status.reference}"
