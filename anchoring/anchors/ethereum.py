@@ -122,17 +122,8 @@ def connect(name: str, url: str, key: str, confirmations: int, max_fee_gwei: flo
     return EthereumAnchor(pin, url, remote.absolute(key), confirmations, max_fee_gwei)
 
 
-def _require_web3() -> None:
-    try:
-        import web3  # noqa: F401
-    except ImportError:
-        raise Unavailable(
-            "an Ethereum anchor needs the extra `ethereum`: install execproof[ethereum]"
-        ) from None
-
-
 def _signer(reference: str) -> "LocalAccount":
-    _require_web3()
+    remote.require("ethereum", "web3")
     from eth_account import Account
 
     secret = remote.resolve(reference)
@@ -145,7 +136,7 @@ def _signer(reference: str) -> "LocalAccount":
 
 @contextmanager
 def _node(url: str) -> Iterator["Web3"]:
-    _require_web3()
+    remote.require("ethereum", "web3")
     from web3 import HTTPProvider, Web3
     from web3.exceptions import Web3Exception
     from web3.middleware import ExtraDataToPOAMiddleware

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -101,6 +102,13 @@ def post(url: str, path: str = "", **request: Any) -> tuple[int, bytes]:
             if time.monotonic() > deadline:
                 raise Unavailable(f"{shown(url)} did not finish its answer in {TIMEOUT_SECONDS} s")
         return response.status_code, body
+
+
+def require(extra: str, package: str) -> None:
+    if find_spec(package) is None:
+        raise Unavailable(
+            f"this anchor needs the extra '{extra}'; in a checkout, run: pip install '.[{extra}]'"
+        )
 
 
 def refusal(url: str, status: int, body: bytes) -> Unavailable:

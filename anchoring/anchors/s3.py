@@ -95,12 +95,11 @@ class S3Anchor(Anchor, frozen=True, tag="s3"):
 
     @contextmanager
     def _client(self) -> Iterator["S3Client"]:
-        try:
-            import boto3
-            from botocore.config import Config
-            from botocore.exceptions import BotoCoreError, ClientError
-        except ImportError:
-            raise Unavailable("an S3 anchor needs the extra `s3`: install execproof[s3]") from None
+        remote.require("s3", "boto3")
+        import boto3
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
         config = Config(
             connect_timeout=remote.TIMEOUT_SECONDS,
             read_timeout=remote.TIMEOUT_SECONDS,
