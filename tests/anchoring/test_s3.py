@@ -23,6 +23,7 @@ def server(tmp_path_factory):
             patch.setenv(name, value)
         with seaweedfs(tmp_path_factory.mktemp("weed")) as started:
             started.client.create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+            started.client.put_object(Bucket="locked", Key="first", Body=b"-")  # waits 15 s for a volume
             yield started
 
 
