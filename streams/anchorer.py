@@ -123,7 +123,10 @@ class Anchorer:
                 note = _latest_note(self._settings, store)
                 size = parse_checkpoint(note).size
                 if size == _receipted_size(store, configured.name):
-                    return replace(status, size=size, failures=0, error="", alarm=False)
+                    if status.error and not status.alarm:  # it was the store that had failed
+                        status = replace(status, failures=0, error="")
+                        self._registry.set_status(configured.name, status)
+                    return replace(status, size=size)
             reply = anchor.submit(note, log)
             reference = anchor.pin.check(reply, note).reference
             receipt = write_receipt(anchor.pin, reply, note, Keyring(self._settings.home).log_key())

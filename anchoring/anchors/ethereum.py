@@ -71,10 +71,14 @@ class EthereumAnchor(Anchor, frozen=True, tag="ethereum"):
             raise InputError(f"{self.key} is not the key of {self.pin.address}")
         deadline = monotonic() + PATIENCE_SECONDS
         with self._account(log) as account:
+            nonce = account.next_nonce()
+            if account.has_offered(nonce - 1, data):
+                nonce -= 1
             while monotonic() < deadline:
-                nonce = account.next_nonce()
-                sent = account.transaction(nonce - 1) if account.has_offered(nonce - 1, data) else None
+                free = account.next_nonce()
+                sent = account.transaction(nonce) if nonce < free else None
                 if sent is None or sent.data != data:
+                    nonce = free
                     account.offer(nonce, data, signer, round(self.max_fee_gwei * 10**9))
                     if account.next_nonce() > nonce:
                         continue

@@ -25,6 +25,7 @@ from execproof.schemas.entries import Notice
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 from execproof.schemas.keys import Keyring, SigningKey
 from execproof.schemas.settings import load_settings
+from execproof.sinks.store import Store
 from execproof.streams import anchorer
 from execproof.streams.access import StoreAccess
 
@@ -147,6 +148,17 @@ def test_hurry_anchors_ahead_of_the_schedule(site, monkeypatch):
     assert not scheduler._is_due(site.registry.get("hourly"))
     scheduler.hurry()
     site.wait("hourly", size=2)
+
+
+def test_an_outage_of_the_store_is_forgotten_even_if_the_log_stays_idle(site, monkeypatch):
+    site.authority("tsa")
+    site.grow()
+    site.scheduler()
+    site.wait("tsa", state="ok")
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "latest_checkpoint", lambda store: store.select("SELECT broken"))
+        site.wait("tsa", state="failing")
+    site.wait("tsa", state="ok", size=1)
 
 
 def test_an_export_does_not_wait_for_a_hung_anchor(site, monkeypatch):

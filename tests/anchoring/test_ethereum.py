@@ -76,6 +76,12 @@ def test_a_receipt_waits_for_confirmations_and_a_restart_does_not_pay_again(chai
     assert (chain.web3.eth.block_number - block, len(chain.offers)) == (3, 1)
 
 
+def test_other_use_of_the_account_while_waiting_does_not_pay_again(chain, log, monkeypatch):
+    monkeypatch.setattr(ethereum, "sleep", lambda seconds: send_something_else(chain))
+    log.anchor(connect(chain, confirmations=4), 1)
+    assert len(chain.offers) == 1
+
+
 def test_a_transaction_lost_in_a_reorganization_is_sent_again(chain, log, monkeypatch):
     anchor, snapshots = connect(chain, confirmations=2), [chain.tester.take_snapshot()]
 
