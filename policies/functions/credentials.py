@@ -83,7 +83,7 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
     )
     name = rf"(?i:{_NAMES})(?=(?:\\{{0,7}}[\"'])?\]? {{0,16}}(?:=>|:=|[:=>]))"
     value = (
-        r"[\\\"'\] ]*+(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64})?"
+        r"[\\\"'\] ]*+(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
         r"(?:[bu]?(?P<quote>\\{0,7}[\"'])|(?P<bare>[^\s\"'\\&,;<>(){}\[\]?=][^\s\"'\\&,;<>)}\]]*))"
     )
     return re.compile(shaped, re.ASCII), re.compile(name), re.compile(value)

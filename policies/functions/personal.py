@@ -25,11 +25,13 @@ _PHONE_WORDS = r"phone|mobile|\bcell|\btel\b|\bfax|\bcall me|whatsapp|\bsms\b|ç”
 
 
 def _hint_for(words: str) -> str:
-    return "(?i:" + words.replace(r"\b", "") + r")\D*"
+    """In JSON, a word at the start of a line follows the letter of an escape."""
+    return "(?i:" + words.replace(r"|\b", r"|(?:\b|\\[nrt])") + r")\D*"
 
 
 CARD_HINT = (
-    rf"{_DIGIT}{{13}}|{_DIGIT}{{4}}{_GAP}{_DIGIT}{{4,6}}{_GAP}{_DIGIT}{{4}}"
+    rf"(?:^\.?|[^0-9A-Z.]|\D\.|\\u[0-9A-F]{{4}}){_DIGIT}{{13}}"  # not a fraction, nor the tail of an IBAN
+    rf"|{_DIGIT}{{4}}{_GAP}{_DIGIT}{{4,6}}{_GAP}{_DIGIT}{{4}}"
     rf"|{_hint_for(_CARD_WORDS)}(?:{_DIGIT}(?:{_GAP})?){{12}}"
 )
 IBAN_HINT = r"[A-Za-z]{2}\d\d(?:[ \x{a0}-]?[A-Za-z0-9]){11}"

@@ -1,0 +1,198 @@
+"""Reads conversations from files, recognising each form by its fields."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final, TextIO
+
+from execproof.producers.importers.conversation import SYSTEM, Conversation, Step
+from execproof.producers.importers.exchanges import Exchanges, request_steps
+from execproof.producers.importers.genai import conversation_of
+from execproof.producers.importers.messages import first, is_message, steps_of, steps_of_all, to_time
+from execproof.producers.importers.spans import Span, holds_spans, read_spans
+from execproof.schemas.errors import InputError
+
+MAX_DOCUMENT_CHARS: Final = 512 << 20  # one line of JSON Lines, or a whole JSON file
+FORMS: Final = "OpenAI chat, OpenAI Responses, Anthropic messages, LangChain messages, OTLP and span lists"
+
+_NOT_SPACE: Final = re.compile(r"\S")
+
+
+def read_conversations(
+    paths: Iterable[Path], advance: Callable[[int], None] = lambda _: None
+) -> Iterator[Conversation]:
+    """Every conversation in the files. `advance` is told of the bytes read. Raises InputError.
+
+    Nothing is yielded before it is whole, so a second run after a fix yields the same conversations.
+    Spans come last, since those of one trace may lie in several files.
+    """
+    traces: defaultdict[str, list[Span]] = defaultdict(list)
+    sources: defaultdict[str, set[Path]] = defaultdict(set)
+    only_spans = []
+    for path in paths:
+        reader = _FileReader()
+        count = 0
+        for origin, record in _records(path, advance):
+            with _blaming(origin):
+                conversations = list(reader.read(record, origin))
+            count += len(conversations)
+            yield from conversations
+        with _blaming(str(path)):
+            conversations = reader.finish(str(path))
+        yield from conversations
+        for span in reader.spans:
+            traces[span.trace_id].append(span)
+            sources[span.trace_id].add(path)
+        if not count and not conversations:
+            only_spans.append(path)
+    fruitful: set[Path] = set()
+    for trace_id, spans in traces.items():
+        origin = f"{min(sources[trace_id])}, trace {trace_id[:32]}"
+        with _blaming(origin):
+            conversation = conversation_of(spans)
+        if conversation:
+            conversation.origin = origin
+            fruitful |= sources[trace_id]
+            yield conversation
+    for path in only_spans:
+        if path not in fruitful:
+            raise InputError(f"{path}: holds no conversation, and no GenAI or OpenInference span")
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{origin}: nested too deeply") from None
+
+
+class _FileReader:
+    """Yields conversations that are whole in one record, and gathers those that are spread over many."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._exchanges = Exchanges()
+        self._loose: list[Step] = []
+
+    def read(self, record: Any, origin: str) -> Iterator[Conversation]:
+        if isinstance(record, list):
+            if record and is_message(record[0]):
+                yield _checked(Conversation("", steps_of_all(record), origin=origin))
+                return
+            for number, item in enumerate(record, 1):
+                try:
+                    yield from self.read(item, f"{origin}, item {number}")
+                except ValueError as error:
+                    raise ValueError(f"item {number}: {error}") from None
+        elif not isinstance(record, dict):
+            raise ValueError(f"unknown form: not a JSON object. Known forms are {FORMS}")
+        elif holds_spans(record):
+            self.spans += read_spans(record)
+        elif "request" in record and "response" in record:
+            self._exchanges.add(record, origin)
+        elif "messages" in record or isinstance(record.get("input"), list):
+            yield _checked(_conversation(record, origin))
+        elif is_message(record):
+            self._loose += steps_of(record)
+        else:
+            fields = ", ".join(repr(name[:30]) for name in list(record)[:8]) or "none"
+            raise ValueError(f"unknown form: an object with the fields {fields}. Known forms are {FORMS}")
+
+    def finish(self, origin: str) -> list[Conversation]:
+        loose = [Conversation("", self._loose, origin=origin)] if self._loose else []
+        return [_checked(conversation) for conversation in self._exchanges.conversations + loose]
+
+
+def _conversation(record: dict[str, Any], origin: str) -> Conversation:
+    steps = request_steps(record)
+    if "messages" not in record:
+        steps += steps_of_all(record.get("output"))
+    if steps and not any(step.time for step in steps):
+        steps[0].time = to_time(first(record, "timestamp", "created_at"))
+    name = first(record, "id", "conversation_id", "session_id", "thread_id")
+    user, agent, context = first(record, "user", "user_id"), record.get("agent"), record.get("context")
+    return Conversation(
+        id="" if name is None else str(name),
+        steps=steps,
+        agent=agent if isinstance(agent, str) else "",
+        user=user if isinstance(user, dict) else {} if user is None else {"id": str(user)},
+        context=context if isinstance(context, dict) else {},
+        origin=origin,
+    )
+
+
+def _checked(conversation: Conversation) -> Conversation:
+    if all(step.kind == SYSTEM for step in conversation.steps):
+        raise ValueError("the conversation has no message from a user, a model or a tool")
+    return conversation
+
+
+def _records(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, Any]]:
+    """The file's JSON values, each with its place."""
+    line = done = 0
+    try:
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            with io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape") as text:
+                for line, record in _values(text, path):
+                    position = raw.tell() if raw.seekable() else 0
+                    advance(position - done)
+                    done = position
+                    yield f"{path}, line {line}", record
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{path}: the gzip data is damaged or cut short after line {line}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _values(text: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+    number, is_first = 0, True
+    while line := text.readline(MAX_DOCUMENT_CHARS + 1):
+        number += 1
+        if line.isspace():
+            continue
+        try:
+            values = list(_document(line, path, number))
+        except InputError:
+            if not is_first:
+                raise
+            rest = text.read(max(0, MAX_DOCUMENT_CHARS + 1 - len(line)))
+            if line.lstrip().startswith("{") and re.match(r'\s*^\{".*\}$', rest, re.MULTILINE):
+                raise  # JSON Lines after all, and the first is broken
+            values = list(_document(line + rest, path, number))
+        is_first = False
+        yield from values
+
+
+def _document(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
+    """The JSON values in a text that starts at this line."""
+    if len(text) > MAX_DOCUMENT_CHARS:
+        raise InputError(f"{path}, line {line}: over {MAX_DOCUMENT_CHARS >> 20} MB; split it into JSON Lines")
+    text = text.rstrip().removeprefix("\ufeff")  # files joined with cat keep their byte order marks
+    first_line, position = line, 0
+    try:
+        text.encode()
+        while found := _NOT_SPACE.search(text, position):
+            line += text.count("\n", position, found.start())
+            value, position = json.JSONDecoder().raw_decode(text, found.start())
+            yield line, value
+            line += text.count("\n", found.start(), position)
+        return
+    except UnicodeEncodeError as error:
+        line, cause = first_line + text.count("\n", 0, error.start), "not UTF-8; save the file as UTF-8"
+    except json.JSONDecodeError as error:
+        line, cause = first_line + error.lineno - 1, f"not valid JSON at column {error.colno}: {error.msg}"
+    except RecursionError:
+        cause = "nested too deeply"
+    except ValueError:
+        cause = "a number is too long"
+    raise InputError(f"{path}, line {line}: {cause}")
