@@ -9,7 +9,7 @@ from execproof.policies.recorded import RecordedTrace
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
-from execproof.policies.step import BY_STORE, BY_WRITER, NO, Record, Step
+from execproof.policies.step import BY_STORE, BY_WRITER, NO, NOT_ALLOWED, Record, Step
 from execproof.policies.values import EXACT, ZERO, Doubt, Unknown
 
 Outcomes = tuple[dict[str, str], list[str]]  # reasons by fired policy, and the policies not evaluated
@@ -110,4 +110,6 @@ def audit_other_set(
     judgement = judge(policies, plan, scope, obstacle_to_counting(demands), bool(record and record.approved))
     fired, unknown = evaluate(plan.audit, scope)
     fired |= {name: reason for name, reason in judgement.fired.items() if reason != AS_RECORDED}
+    if not policies.allows_calls:  # a set that only audits does not mean to deny every call
+        fired.pop(NOT_ALLOWED, None)
     return fired, [*judgement.unknown, *unknown]

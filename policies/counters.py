@@ -10,7 +10,7 @@ import msgspec
 
 from execproof.policies.expressions import Expression
 from execproof.policies.fields import is_number
-from execproof.policies.models import WINDOW, CounterForm
+from execproof.policies.models import DURATION, CounterForm
 from execproof.policies.scope import Scope
 from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, to_decimal
 
@@ -21,12 +21,17 @@ _UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
 _LARGEST = Decimal(10) ** 18
 
 
+def duration_of(text: str) -> int:
+    """Microseconds in a duration such as 24h; 0 for any other text."""
+    duration = DURATION.fullmatch(text)
+    return int(duration[1]) * _UNITS[duration[2]] if duration else 0
+
+
 class Counter:
     def __init__(self, form: CounterForm, target: Expression, add: Expression, per: list[Expression]) -> None:
         self.form, self.target, self.add, self.per = form, target, add, per
         self.name, self.window = form.name, form.window
-        duration = WINDOW.fullmatch(form.window)
-        self.rolling = int(duration[1]) * _UNITS[duration[2]] if duration and duration[1] else 0
+        self.rolling = duration_of(form.window)
         self.keep = 3 * DAY if form.window == "day" else self.rolling + KEEP_IDLE
         self.enforced = False  # whether a policy that can block reads it
 

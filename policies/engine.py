@@ -64,11 +64,11 @@ class LiveScope(Scope):
             return UNANSWERED
 
     def opa(self, rule: str) -> bool:
-        if self.engine.opa is None:
-            raise Unknown("no OPA server is set")
         if self.answers is None:
             self.answers = {}
         if rule not in self.answers:
+            if self.engine.opa is None:  # never in a Guard: `Engine.live` insists on one
+                raise Unknown("OPA's answer is not at hand")
             totals = {name: total for name, total in self.totals.items() if isinstance(total, Decimal)}
             self.answers[rule] = self.engine.opa.ask(rule, self.step, totals)
         if isinstance(answer := self.answers[rule], str):
@@ -189,7 +189,8 @@ class Engine:
                 ledger.note("attempted", spans)
                 if ledger.commit():
                     decision = self._decision(judgement, scope, enforce, approved, ledger.counts)
-                    return Decision(*msgspec.structs.astuple(decision)[:5], action_id or "call", ledger.held)
+                    decision.action_id, decision.held = action_id or "call", ledger.held
+                    return decision
             raise Unavailable("the state store is too busy")
         except Unavailable as error:
             log.warning("%s", error)

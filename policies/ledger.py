@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import msgspec
 
-from execproof.policies.counters import KEEP_IDLE, Demand
+from execproof.policies.counters import KEEP_IDLE, Counter, Demand
 from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.state.base import Change, Reading, State
@@ -27,6 +27,10 @@ class Held(msgspec.Struct, frozen=True, gc=False):
     name: str  # of the counter; empty for a history fact
     key: str
     only_successes: bool = False
+
+
+def counter_key(state: State, set_name: str, counter: Counter, series: tuple[str, ...]) -> str:
+    return state.key("counter", set_name, counter.name, counter.window, *series)
 
 
 def fact_key(state: State, step: Step, fact: str, span: str, tool: str) -> str:
@@ -57,7 +61,7 @@ class Ledger:
         if isinstance(series, Doubt):
             scope.totals[counter.name] = series
             return
-        key = state.key(set_name, counter.name, counter.window, *series)
+        key = counter_key(state, set_name, counter, series)
         since = now - counter.rolling if counter.rolling else None
         amount = demand.amount if isinstance(demand.amount, Decimal) else None
         stored = seen = state.read(key, "" if amount is None else self._action_id, since)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from execproof.schemas.findings import BUILT_IN
 
-WINDOW = re.compile(r"trace|session|day|([1-9][0-9]{0,5})([smhd])")
+DURATION = re.compile(r"([1-9][0-9]{0,4})([smhd])")
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
@@ -40,7 +40,7 @@ def _as_moment(value: Any) -> Any:
 
 
 def _check_window(window: str) -> str:
-    if not WINDOW.fullmatch(window):
+    if window not in ("trace", "session", "day") and not DURATION.fullmatch(window):
         raise ValueError("window is trace, session, day, or a duration such as 90s, 15m, 24h or 7d")
     return window
 
@@ -66,6 +66,7 @@ def _check_notice(entry: str) -> str:
 
 
 _Lower = BeforeValidator(_lower)
+Upper = BeforeValidator(_upper)
 Source = Annotated[str, BeforeValidator(_as_source, json_schema_input_type=str | float | bool)]
 Sources = Annotated[list[Source], BeforeValidator(_as_list, json_schema_input_type=str | list[str | bool])]
 Moment = Annotated[datetime, BeforeValidator(_as_moment, json_schema_input_type=date | datetime)]
@@ -110,7 +111,7 @@ class PolicyForm(Form):
     target: Source = Field("true", description="Which steps the policy applies to.")
     conditions: Sources = Field([], description="What is true of a good step.")
     opa: str = Field("", pattern=r"^(\w+([./]\w+)*)?$", description="An OPA rule that must also be true.")
-    effect: Annotated[Literal["ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"], BeforeValidator(_upper)]
+    effect: Annotated[Literal["ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"], Upper]
     priority: int = Field(50, ge=1, le=100, strict=True, description="The highest wins `combine: priority`.")
     effective: Moment | None = Field(None, description="The policy applies from this moment.")
     expires: Moment | None = Field(None, description="The policy no longer applies from this moment.")

@@ -11,7 +11,7 @@ from execproof.policies.models import CounterForm, PolicyForm, SetForm
 from execproof.policies.rules import Plan, Policy
 from execproof.policies.yamlfile import Document, Location, read_text, suggest
 from execproof.schemas.errors import InputError
-from execproof.schemas.events import policy_digest
+from execproof.schemas.events import ALLOW, policy_digest
 
 MAX_PLANS = 8192  # stage and tool pairs whose plans are kept
 
@@ -35,6 +35,7 @@ class PolicySet:
         }
         policies = self.policies.values()
         self.stages = {"action", *(p.form.stage for p in policies), *(c.stage for c in self.form.counters)}
+        self.allows_calls = any(p.effect == ALLOW and p.form.stage == "action" for p in policies)
         self.uses_opa = any(policy.form.opa for policy in policies)
         for policy in policies:
             for name in policy.counters if policy.votes else ():

@@ -149,7 +149,7 @@ class Document:
             if key.value in mapping:
                 first = self.line((*location, key.value))
                 raise self._refuse(key, f"the key {key.value!r} is repeated; it is first on line {first}")
-            self._lines[(*location, key.value)] = key.start_mark.line + 1  # type: ignore[union-attr]
+            self._lines[(*location, key.value)] = key.start_mark.line + 1
             self._size += len(key.value)
             mapping[key.value] = self._node(next(events), events, (*location, key.value))
         merged = mapping.pop("<<", [])
