@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from typing import Any
 
 # These are written in the syntax common to `re` and RE2, because the hint is built from them.
 _SHAPES = "|".join(
@@ -27,17 +28,18 @@ _LIKELY_NAMES = r"token|auth|sig|x-(?:amz|goog)-signature"  # these also name ha
 _NAMES = f"{_SURE_NAMES}|{_LIKELY_NAMES}"
 _PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
 
-HINT = "|".join(
+_SHAPE_HINT = "|".join(
     [
         _SHAPES,
         _PEM,
         r"eyJ[\w-]{8,}\.[\w-]{2,}\.",
-        rf"""(?i:{_NAMES})(?:[\\"'\] ]*[:=>]|：)""",  # noqa: RUF001
         r"(?i:bearer) +[\w.~+/=-]{8}|Basic +[\w+/]{8}",
         r":\\*/\\*/[^\s/:]*:[^\s/]+@",
         r"--(?:password|token|api-key|secret|user) |curl ",
     ]
 )
+_NAMED = rf"""((?i:{_NAMES}))[\\"'\] ]*[:=>\x{{ff1a}}]"""
+HINT = f"{_SHAPE_HINT}|{_NAMED}"
 
 _PLACEHOLDER = re.compile(r"\[masked [a-z_+]+(?: \d+)?\]")
 _PAGING = ("page", "next", "cursor", "continuation", "sync", "idempotency", "pagination")
@@ -67,7 +69,14 @@ def _certainty(name: str) -> str:
 
 
 @cache
-def _patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
+def _in_re2(pattern: str) -> Any:
+    import re2
+
+    return re2.compile(pattern)
+
+
+@cache
+def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     # A repeat is either bounded or consumed by its match, so hostile text costs linear time.
     shaped = "|".join(
         [
@@ -81,25 +90,24 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
             r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)",
         ]
     )
-    name = rf"(?i:{_NAMES})(?=(?:\\{{0,7}}[\"'])?\]? {{0,16}}(?:=>|:=|[:=>]))"
     value = (
         r"[\\\"'\] ]*+(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
         r"(?:[bu]?(?P<quote>\\{0,7}[\"'])|(?P<bare>[^\s\"'\\&,;<>(){}\[\]?=][^\s\"'\\&,;<>)}\]]*))"
     )
-    return re.compile(shaped, re.ASCII), re.compile(name), re.compile(value)
+    return re.compile(shaped, re.ASCII), re.compile(value)
 
 
 def find_credentials(text: str, key: str) -> Iterator[tuple[int, int]]:
-    shaped, names, values = _patterns()
-    for match in shaped.finditer(text):
+    shaped, values = _patterns()
+    for match in shaped.finditer(text) if _in_re2(_SHAPE_HINT).search(text) else ():
         if not match[match.lastindex or 0].startswith("[masked"):
             yield match.span(match.lastindex or 0)
     position = 0
-    while name := names.search(text, position):
-        position = name.end()
-        if value := values.match(text, position):
-            whole_name = re.split(r"[^\w-]", text[max(0, name.start() - 24) : name.start()])[-1] + name[0]
-            if span := _value_span(text, whole_name, value):
+    for named in _in_re2(_NAMED).finditer(text):
+        start, end = named.span(1)
+        if start >= position and (value := values.match(text, end)):
+            name = re.split(r"[^\w-]", text[max(0, start - 24) : start])[-1] + text[start:end]
+            if span := _value_span(text, name, value):
                 position = span[1]
                 yield span
 
