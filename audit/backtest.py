@@ -9,7 +9,15 @@ from typing import Any
 import msgspec
 
 from execproof.policies.engine import Decision
-from execproof.policies.recorded import NO_DETAIL, STAGES, UNREADABLE, Detail, RecordedTrace, Writer, detail_of
+from execproof.policies.recorded import (
+    NO_DETAIL,
+    STAGES,
+    UNREADABLE,
+    Detail,
+    RecordedTrace,
+    Writer,
+    detail_of,
+)
 from execproof.policies.rehearsal import Rehearsal
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import NOT_ALLOWED, UNCOUNTED, Step
@@ -178,7 +186,9 @@ class _Backtest:
         self, row: StoredEvent, trace: _Trace, writer: Writer, detail: Detail
     ) -> tuple[Step, Decision] | None:
         event, record = row.event, detail.policy
-        if not self._engine.applies(STAGES[event.kind], event.tool if event.kind in (ACTION, OBSERVATION) else ""):
+        if not self._engine.applies(
+            STAGES[event.kind], event.tool if event.kind in (ACTION, OBSERVATION) else ""
+        ):
             if row.findings:
                 self._compare(row, ALLOW, False, [], ())
             return None

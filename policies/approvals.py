@@ -20,6 +20,7 @@ from execproof.policies.state.base import State
 from execproof.policies.step import Step, user_id_of
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import to_json
+from execproof.schemas.findings import to_datetime
 
 PENDING: Final = "pending"
 APPROVED: Final = "approved"
@@ -54,6 +55,13 @@ class Approval(msgspec.Struct, frozen=True):
     approver: str = ""
     decided: int = 0
     note: str = ""
+
+    def summary(self) -> dict[str, Any]:
+        """What an approver needs, with times as datetimes."""
+        shown = msgspec.structs.asdict(self)
+        del shown["fingerprint"], shown["callers"]
+        times = ("requested", "deadline", "decided")
+        return shown | {name: to_datetime(shown[name]) if shown[name] else None for name in times}
 
     def evidence(self) -> dict[str, Any]:
         """The content of the `approval` event."""

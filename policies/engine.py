@@ -214,7 +214,7 @@ class Engine:
         record = Record(
             self.policies.digest,
             tuple(judgement.fired),
-            judgement.permits,
+            judgement.also_met,
             tuple(counts),
             scope.facts,
             scope.answers,

@@ -14,6 +14,7 @@ from execproof.schemas.events import ALLOW
 
 FIRED, PASSED, PERMITS, UNEVALUATED = "fired", "passed", "permits", "not evaluable"
 WITHHOLDS, NOT_TARGETED, NOT_IN_FORCE = "does not permit", "not targeted", "not in force"
+OVERRULED = "overruled or approved"
 
 
 class Evaluation(msgspec.Struct):
@@ -50,11 +51,15 @@ def explain(policies: PolicySet, rehearsed: Rehearsed) -> Explanation:
     outcomes = []
     for policy in sorted(relevant, key=lambda policy: policy.order):
         status, reason = _status(policy, scope)
+        if status == FIRED and policy.id not in rehearsed.fired:
+            status = OVERRULED
         evaluations = [] if policy.target.code == "true" else [_evaluate("target", policy.target, scope)]
         if status not in (NOT_TARGETED, NOT_IN_FORCE):
             evaluations += [_evaluate("condition", condition, scope) for condition in policy.conditions]
         line = policies.document.line(("policies", policy.order))
-        outcomes.append(PolicyOutcome(policy.id, policy.effect, policy.form.mode, line, status, reason, evaluations))
+        outcomes.append(
+            PolicyOutcome(policy.id, policy.effect, policy.form.mode, line, status, reason, evaluations)
+        )
     return Explanation(
         scope.step.stage, decision.verdict, decision.blocked, decision.message, [*rehearsed.fired], outcomes
     )

@@ -20,7 +20,7 @@ class Judgement(msgspec.Struct, gc=False):
     verdict: str
     fired: dict[str, str]  # the reason, by policy id
     deciders: tuple[str, ...] = ()  # the fired policies that a DENY or REQUIRE_APPROVAL rests on
-    permits: tuple[str, ...] = ()
+    also_met: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
 
 
@@ -58,15 +58,17 @@ def judge(
 
     hits, unknown = evaluate(entries, scope)
     for name in unknown:
-        allows = policies.policies[name].effect == ALLOW
-        if allows if recorded is None else name in (recorded.permits if allows else recorded.fired):
+        favours = policies.policies[name].effect == ALLOW
+        if favours if recorded is None else name in recorded.fired or name in recorded.also_met:
             hits[name] = AS_RECORDED
     met = [policy for policy, _ in entries if policy.id in hits]
-    permits = tuple(policy.id for policy in met if policy.effect == ALLOW)
-    fired = {policy.id: hits[policy.id] for policy in met if policy.effect != ALLOW}
+    votes = _counted_votes(policies.combine, [*plan.permits, *(policy for policy in met if policy.votes)])
+    verdict, deciders = _strictest(votes)
+    if verdict == REQUIRE_APPROVAL and approved:
+        verdict, deciders, votes = ALLOW, (), []
+    fired = {p.id: hits[p.id] for p in met if p.effect != ALLOW and (p in votes or not p.votes)}
 
-    verdict, deciders = _combine(policies.combine, [*plan.permits, *(p for p in met if p.votes)])
-    if verdict != DENY and not (permitted or permits):
+    if verdict != DENY and not (permitted or any(policy.effect == ALLOW for policy in met)):
         verdict, deciders = DENY, (NOT_ALLOWED,)
         fired[NOT_ALLOWED] = "no policy allows this call"
     if isinstance(obstacle, Unknown):
@@ -75,12 +77,10 @@ def judge(
     if verdict != DENY and obstacle is not None:
         verdict, deciders = DENY, (UNCOUNTED,)
         fired[UNCOUNTED] = str(obstacle)
-    if verdict == REQUIRE_APPROVAL and approved:
-        verdict, deciders = ALLOW, ()
-        fired = {p.id: hits[p.id] for p in met if p.id in fired and p.effect != REQUIRE_APPROVAL}
     if verdict == ALLOW or policies.shadow:
         verdict, deciders = ALERT if fired else ALLOW, ()
-    return Judgement(verdict, fired, deciders, permits, tuple(unknown))
+    also_met = tuple(name for name in hits if name not in fired)
+    return Judgement(verdict, fired, deciders, also_met, tuple(unknown))
 
 
 def obstacle_to_counting(demands: Sequence[Demand], store_down: bool = False) -> Doubt | None:
@@ -94,8 +94,8 @@ def obstacle_to_counting(demands: Sequence[Demand], store_down: bool = False) ->
     return found
 
 
-def _combine(mode: str, votes: list[Policy]) -> tuple[str, tuple[str, ...]]:
-    """Each mode narrows the votes; among those left, DENY beats REQUIRE_APPROVAL, which beats ALLOW."""
+def _counted_votes(mode: str, votes: list[Policy]) -> list[Policy]:
+    """The votes that the combine mode does not overrule."""
     if votes and mode == "priority":
         highest = max(vote.form.priority for vote in votes)
         votes = [vote for vote in votes if vote.form.priority == highest]
@@ -105,6 +105,10 @@ def _combine(mode: str, votes: list[Policy]) -> tuple[str, tuple[str, ...]]:
         effects = [vote.effect for vote in votes]
         if effects.count(ALLOW) > effects.count(DENY):
             votes = [vote for vote in votes if vote.effect != DENY]
+    return votes
+
+
+def _strictest(votes: list[Policy]) -> tuple[str, tuple[str, ...]]:
     for effect in (DENY, REQUIRE_APPROVAL):
         if deciders := tuple(vote.id for vote in votes if vote.effect == effect):
             return effect, deciders

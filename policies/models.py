@@ -30,7 +30,7 @@ def _as_source(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool | int | float) else value
 
 
-def _as_moment(value: Any) -> Any:
+def as_moment(value: Any) -> Any:
     if isinstance(value, str):
         value = datetime.fromisoformat(value)
     if not isinstance(value, date):
@@ -69,7 +69,7 @@ _Lower = BeforeValidator(_lower)
 Upper = BeforeValidator(_upper)
 Source = Annotated[str, BeforeValidator(_as_source, json_schema_input_type=str | float | bool)]
 Sources = Annotated[list[Source], BeforeValidator(_as_list, json_schema_input_type=str | list[str | bool])]
-Moment = Annotated[datetime, BeforeValidator(_as_moment, json_schema_input_type=date | datetime)]
+Moment = Annotated[datetime, BeforeValidator(as_moment, json_schema_input_type=date | datetime)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.:/ -]*$", max_length=200)]
 Notices = Annotated[
     list[Annotated[str, AfterValidator(_check_notice)]],

@@ -55,7 +55,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
     set: str  # the policy set's digest
     fired: tuple[str, ...] = ()
-    permits: tuple[str, ...] = ()  # ALLOW policies that were met, unless the tool's name alone meets them
+    also_met: tuple[str, ...] = ()  # conditional ALLOW policies, and others that were overruled or approved
     counters: tuple[Count, ...] = ()
     facts: dict[str, int] | None = None  # by "attempted:trace:<tool>" and the like
     opa: dict[str, bool | str] | None = None  # by rule: its answer, or why there was none

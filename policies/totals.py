@@ -48,7 +48,7 @@ class CounterTotals:
 
     def add(self, event: Event, seq: int) -> None:
         """What cannot be read is left to TraceReplay, which reports it."""
-        if event.flags & IMPORTED or b"ordinal" not in event.detail and b"\\u" not in event.detail:
+        if event.flags & IMPORTED or (b"ordinal" not in event.detail and b"\\u" not in event.detail):
             return
         try:
             record = detail_of(event).policy
@@ -86,7 +86,13 @@ class _Series:
         self._whole_from = 0  # every change after this ordinal has been seen
 
     def take(
-        self, ordinal: int, total: Decimal, added: Decimal | None, returns: int | None, time: int, rolling: int
+        self,
+        ordinal: int,
+        total: Decimal,
+        added: Decimal | None,
+        returns: int | None,
+        time: int,
+        rolling: int,
     ) -> None:
         seen = ordinal - (added is not None)
         if seen < self.ordinal:
@@ -96,7 +102,9 @@ class _Series:
                 return
             self.gaps += 1
             self.total, self._inside, self._amounts, self._times, self._whole_from = total, ZERO, {}, [], seen
-        lapsed = self._times[: bisect_right(self._times, (time - rolling, ordinal))] if returns is None else []
+        lapsed = (
+            self._times[: bisect_right(self._times, (time - rolling, ordinal))] if returns is None else []
+        )
         least = self._inside if rolling else self.total
         for _, earlier in lapsed:
             least = EXACT.subtract(least, self._amounts.get(earlier, ZERO))

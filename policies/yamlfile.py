@@ -96,10 +96,10 @@ class Document:
         return documents[0] if documents else None
 
     def _refuse(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self.place}:{event.start_mark.line + 1}: {message}")
+        return InputError(f"{self.place}:{_line_of(event)}: {message}")
 
     def _node(self, event: Any, events: Iterator[Any], location: Location) -> Any:
-        self._lines.setdefault(location, event.start_mark.line + 1)
+        self._lines.setdefault(location, _line_of(event))
         before = self._size
         self._size += 8
         value: Any
@@ -129,7 +129,7 @@ class Document:
         return value
 
     def _scalar(self, event: Any) -> Any:
-        tag = self._scalars.resolve(yaml.ScalarNode, event.value, event.implicit)  # type: ignore[no-untyped-call]
+        tag = self._scalars.resolve(yaml.ScalarNode, event.value, event.implicit)
         kind = tag.rpartition(":")[2]
         # As in YAML 1.2, `yes`, `no`, `on` and `off` are text.
         if kind not in ("null", "int", "float", "timestamp") and (
@@ -149,7 +149,7 @@ class Document:
             if key.value in mapping:
                 first = self.line((*location, key.value))
                 raise self._refuse(key, f"the key {key.value!r} is repeated; it is first on line {first}")
-            self._lines[(*location, key.value)] = key.start_mark.line + 1
+            self._lines[(*location, key.value)] = _line_of(key)
             self._size += len(key.value)
             mapping[key.value] = self._node(next(events), events, (*location, key.value))
         merged = mapping.pop("<<", [])
@@ -158,6 +158,10 @@ class Document:
                 raise self.error((*location, "<<"), "'<<' takes a mapping or a list of mappings")
             mapping = defaults | mapping
         return mapping
+
+
+def _line_of(event: Any) -> int:
+    return int(event.start_mark.line) + 1
 
 
 def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
