@@ -11,6 +11,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from hashlib import sha256
 from typing import Any, Final
 
 import msgspec
@@ -210,7 +211,9 @@ class Approvals:
     def _fingerprint(self, step: Step) -> str:
         # The standard encoder keeps NaN, infinity and null apart.
         params = json.dumps(step.params, sort_keys=True, default=lambda number: {"\0decimal": str(number)})
-        return self._state.key("call", step.tool, params, step.agent, user_id_of(step.context))
+        return self._state.key(
+            "call", step.tool, sha256(params.encode()).hexdigest(), step.agent, user_id_of(step.context)
+        )
 
     def _person(self, name: str) -> str:
         return self._state.key("person", unicodedata.normalize("NFKC", name).strip().casefold())

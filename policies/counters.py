@@ -50,20 +50,24 @@ class Counter:
             raise Unknown(f"the counter {self.name} needs the time of the call")
         else:
             period = "" if self.rolling else _date(step.now // (60 * SECOND), self.form.timezone)
-        return period, *[self._label(_exact_value(part, scope)) for part in self.per]
+        labels = [period]
+        for part in self.per:
+            value = _exact_value(part, scope)
+            labels.append(value if value and type(value) is str else self._label(value))
+        return tuple(labels)
 
     def amount(self, scope: Scope) -> Decimal:
         value = _exact_value(self.add, scope)
+        if type(value) is int and 0 <= value < 10**18:
+            return Decimal(value)
         if is_number(value):
             amount = to_decimal(value)
-            if amount.is_finite() and 0 <= amount < _LARGEST and amount.as_tuple().exponent > -400:  # type: ignore[operator]
+            if amount.is_finite() and 0 <= amount < _LARGEST and _fits(amount):
                 return amount.copy_abs()
         raise Doubt(f"the counter {self.name} needs {self.add.source} to be a number from 0 to 10^18")
 
     def _label(self, value: Any) -> str:
         """7, 7.0 and '7' are one key, so that changing an argument's type opens no new total."""
-        if isinstance(value, str) and value:
-            return value
         if isinstance(value, bool):
             return str(value)
         if is_number(value) and (number := to_decimal(value)).is_finite() and abs(number.adjusted()) < 400:
@@ -99,16 +103,24 @@ class Demand(msgspec.Struct, gc=False):
 
     def obstacle(self) -> Doubt | None:
         """Why a step that should be counted cannot be."""
-        if self.amount is None:
+        if self.amount is None or (type(self.amount) is Decimal and type(self.series) is tuple):
             return None
         doubts = [part for part in (self.amount, self.series) if isinstance(part, Doubt)]
         return min(doubts, key=lambda doubt: isinstance(doubt, Unknown)) if doubts else None
 
 
+def _fits(amount: Decimal) -> bool:
+    """Whether sums of such amounts stay within the precision of EXACT."""
+    return amount.adjusted() > -330 and len(str(amount)) < 100
+
+
 def _exact_value(expression: Expression, scope: Scope) -> Any:
-    fields = expression.fields
-    if fields and expression.code == fields[0].variable and fields[0].use == "value":
+    """A lone field or whole number needs no trip through CEL, which has only doubles."""
+    code, fields = expression.code, expression.fields
+    if fields and code == fields[0].variable and fields[0].use == "value":
         return fields[0].raw(scope)
+    if code.isdigit():
+        return int(code)
     value = expression.evaluate(scope)
     if isinstance(value, Doubt):
         raise value

@@ -18,7 +18,6 @@ from execproof.schemas.errors import Unavailable
 
 MAX_RACES = 1000  # each lost race means that another call went through
 _ONE = Decimal(1)
-_PERSONAL = ("id", "email", "phone")
 
 
 class Held(msgspec.Struct, frozen=True, gc=False):
@@ -80,8 +79,7 @@ class Ledger:
         self.held.append(Held(counter.name, key, counter.form.count == "successes"))
         if stored.earlier is None:
             change.amount, change.expires, change.since = amount, now + counter.keep, since
-            if counter.window in ("trace", "session") or self._names_user(series[1:]):
-                change.owner = state.owner(user_id_of(self._step.context))
+            change.owner = self._owner(counter, series[1:])
             self._writes = True
 
     def note(self, fact: str, spans: Sequence[str]) -> None:
@@ -102,12 +100,14 @@ class Ledger:
             count.ordinal, count.add = count.ordinal + 1, str(amount)
         return True
 
-    def _names_user(self, labels: Sequence[str]) -> bool:
-        context = self._step.context
-        user = context.get("user") if isinstance(context, dict) else None
-        return isinstance(user, dict) and any(
-            name in user and str(user[name]) in labels for name in _PERSONAL
-        )
+    def _owner(self, counter: Counter, labels: Sequence[str]) -> str:
+        """A total is erased with a user only if it is that user's alone: a team's total stays."""
+        user_id = user_id_of(self._step.context)
+        if not user_id:
+            return ""
+        user = self._step.context["user"]
+        personal = user_id in labels or user.get("email") in labels or user.get("phone") in labels
+        return self._state.owner(user_id) if personal or counter.window in ("trace", "session") else ""
 
 
 def give_back(state: State, held: Held, action_id: str, now: int) -> Count | None:

@@ -29,6 +29,9 @@ def to_decimal(number: int | float | Decimal) -> Decimal:
 
 def to_double(exact: Decimal) -> float:
     """The double that compares with any number of up to 15 digits as `exact` does."""
+    text = str(exact)
+    if len(text) <= 15 and text.lstrip("-").replace(".", "").isdigit():
+        return float(text)
     if not exact.is_finite() or not -330 < exact.adjusted() < 308:
         raise Doubt("is not a finite number")
     nearest = float(exact)
@@ -55,7 +58,7 @@ def to_cel(value: Any) -> Any:
         return value
     if kind is Decimal:
         # Typed as its JSON form reads back, so that a replay sees what the Guard saw.
-        return to_cel(int(value)) if value.as_tuple().exponent == 0 else to_double(value)
+        return to_cel(int(value)) if value.same_quantum(ZERO) else to_double(value)
     if kind is bool or value is None:
         return value
     if kind is dict:

@@ -7,6 +7,7 @@ not moved. Every method raises Unavailable when the store cannot be reached.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
@@ -15,7 +16,10 @@ from execproof.policies.values import EXACT, ZERO
 
 VERSION = 1
 
-_encode = msgspec.msgpack.Encoder().encode
+
+@lru_cache(maxsize=1024)
+def _keyed_hash(secret: bytes, parts: tuple[str, ...]) -> str:
+    return blake2b(ascii(parts).encode(), key=secret, digest_size=16).hexdigest()
 
 
 class Addition(msgspec.Struct, gc=False):
@@ -70,7 +74,7 @@ class State(ABC):
 
     def key(self, *parts: str) -> str:
         """A keyed hash, so that neither the store nor the evidence shows what a key was made of."""
-        return blake2b(_encode(parts), key=self.secret(), digest_size=16).hexdigest()
+        return _keyed_hash(self.secret(), parts)
 
     def owner(self, user_id: str) -> str:
         return self.key("user", user_id) if user_id else ""

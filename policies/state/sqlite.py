@@ -115,7 +115,7 @@ class SqliteState(State):
         if self._commits % _SWEEP_EVERY == 0:
             self._sweep(db, now)
         self._commits += 1
-        db.commit()
+        db.execute("COMMIT")  # unlike commit(), it stays prepared
         return True
 
     def _sweep(self, db: sqlite3.Connection, now: int) -> None:
