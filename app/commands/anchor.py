@@ -194,12 +194,12 @@ def export(
     from contextlib import nullcontext
 
     from execproof.anchoring.anchors.files import write_files
+    from execproof.commands.terminal import current_store
     from execproof.schemas.keys import Keyring
     from execproof.streams.anchorer import anchor_for_export
-    from execproof.streams.access import open_store
 
     settings, registry = _open()
-    with open_store(settings) as store:
+    with current_store(settings) as store:
         statuses = {} if size else anchor_for_export(settings, lambda: nullcontext(store))
         found = store.checkpoints("size = {size:UInt64}" if size else "1", 1, size=size)
         if not found:
