@@ -28,9 +28,7 @@ _logger = logging.getLogger(__name__)
 _shippers: "WeakSet[Shipper]" = WeakSet()
 
 
-def ship_spool(
-    reader: SpoolReader, publisher: Publisher, progress: Callable[[int], object] = int
-) -> bool:
+def ship_spool(reader: SpoolReader, publisher: Publisher, progress: Callable[[int], object] = int) -> bool:
     """One pass, telling `progress` of events shipped. False if another process kept the turn to read."""
     publisher.connect("events")
     began, had_turn = time.monotonic(), False

@@ -5,8 +5,10 @@ import fcntl
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from execproof.schemas.events import CRITICAL, Event, Run
 from execproof.schemas.files import private_folder, sync_folder
@@ -24,7 +26,7 @@ class SpoolWriter:
         self._folder = folder
         self.key = key
         self._on_first_unsigned = on_first_unsigned
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._signing = threading.Lock()
         self._appending = False
         self._file: int | None = None
@@ -33,12 +35,7 @@ class SpoolWriter:
         self._last_stamp = 0
         self._unsigned: list[Event] = []
         self._preamble: list[Run] = []
-
-    @property
-    def reentered(self) -> bool:
-        """True in a finalizer or signal handler that interrupted this thread's own `append`."""
-        with self._lock:
-            return self._appending
+        self._deferred: deque[Any] = deque()
 
     def append(
         self,
@@ -52,9 +49,11 @@ class SpoolWriter:
         content: bytes,
     ) -> int:
         """Return the event's position. After an OSError the chain and the file are as before."""
-        with self._lock:
-            if self._appending:
+        with self.lock:
+            if self._appending:  # a finalizer or signal handler has interrupted this very method
                 raise BlockingIOError(errno.EAGAIN, "this thread is already writing an event")
+            if self._deferred:
+                self._write_deferred()
             self._appending = True
             try:
                 event = chain.extend(time, kind, tool, verdict, flags, detail, content)
@@ -70,10 +69,24 @@ class SpoolWriter:
                 self._on_first_unsigned()
         return event.position
 
+    def defer(self, *event: Any) -> None:
+        """Keep the arguments of a failed `append` that reports what has already happened, to try again."""
+        self._deferred.append(event)
+        self._on_first_unsigned()
+
+    def _write_deferred(self) -> None:
+        waiting, self._deferred = self._deferred, deque()
+        try:
+            while waiting:
+                self.append(*waiting[0])
+                waiting.popleft()
+        finally:
+            self._deferred.extendleft(reversed(waiting))
+
     def append_whole(self, events: list[Event], *, repeat: bool = False) -> None:
         """Sign and write events that arrive together or not at all. `repeat` heads later segments too."""
         runs = sign_runs(events, self.key)
-        with self._lock:
+        with self.lock:
             self._write(frames.frame(frames.RUNS, runs))
             if repeat:
                 self._preamble += runs
@@ -84,7 +97,7 @@ class SpoolWriter:
         with self._signing:
             self._sign_unsigned()
             if close or self._size > SEGMENT_BYTES:
-                with self._lock:
+                with self.lock:
                     self._sign_unsigned()
                     if not self._unsigned:
                         self.abandon()
@@ -96,7 +109,8 @@ class SpoolWriter:
             os.close(file)
 
     def _sign_unsigned(self) -> None:
-        with self._lock:
+        with self.lock:
+            self._write_deferred()
             events = self._unsigned[:]
         if not events:
             return
@@ -107,7 +121,7 @@ class SpoolWriter:
             for run in sign_runs(events, self.key)
         ]
         data = frames.frame(frames.SIGNATURES, signatures)
-        with self._lock:
+        with self.lock:
             self._write(data)
             del self._unsigned[: len(events)]
             if self._unsigned:

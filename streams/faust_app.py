@@ -145,6 +145,9 @@ def _credentials(cluster: Cluster) -> Any:
     context = cluster.for_aiokafka().get("ssl_context")
     if cluster.user:
         return faust.SASLCredentials(
-            username=cluster.user, password=cluster.password, ssl_context=context, mechanism=cluster.options.sasl
+            username=cluster.user,
+            password=cluster.password,
+            ssl_context=context,
+            mechanism=cluster.options.sasl,
         )
     return faust.SSLCredentials(context) if context else None

@@ -1,0 +1,208 @@
+"""One tool call: decided and recorded before it runs, and its result judged before anyone sees it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, Step
+from execproof.producers.capture import capture
+from execproof.producers.content import encode
+from execproof.producers.refusals import UNRECORDED, Denied
+from execproof.producers.trace import Trace
+from execproof.schemas.errors import InputError
+from execproof.schemas.events import (
+    ACTION,
+    ALLOW,
+    BLOCKED,
+    CRITICAL,
+    FAILED,
+    MAX_NAME_BYTES,
+    OBSERVATION,
+    REQUIRE_APPROVAL,
+    to_json,
+)
+
+if TYPE_CHECKING:
+    from execproof.policies.engine import Decision, Engine
+
+Level = Literal["digest", "full", "critical"]
+
+log = logging.getLogger("execproof")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOptions:
+    record: Level = "full"
+    failed: Callable[[Any], object] | None = None  # says which returned values are failures
+    cost: Any = None  # a number, or a function of the parameters, as `action.cost`
+    wait: bool = True  # for an approval; else raise ApprovalPending
+
+    def __post_init__(self) -> None:
+        if self.record not in ("digest", "full", "critical"):
+            raise InputError(f"record is 'digest', 'full' or 'critical', not {self.record!r}")
+
+
+def checked_name(name: str, of: str) -> str:
+    if not isinstance(name, str) or not name or len(name.encode(errors="replace")) > MAX_NAME_BYTES:
+        raise InputError(f"the name of {of} is text of 1 to {MAX_NAME_BYTES} bytes")
+    return name if name.isascii() else str(capture(name))
+
+
+class Call:
+    """Returned by `Guard.begin` once the tool may run. End it with `finish` or `fail`."""
+
+    __slots__ = (
+        "_decision", "_detail", "_ended", "_engine", "_now", "_params", "_writer",
+        "id", "options", "params", "step", "tool", "trace",
+    )  # fmt: skip
+
+    step: Step
+    _engine: "Engine | None"
+    _decision: "Decision | None"
+
+    def __init__(
+        self, trace: Trace, tool: str, params: Any, options: ToolOptions, call_id: str | None
+    ) -> None:
+        self.trace, self.tool, self.options, self._params = trace, tool, options, params
+        try:
+            self._writer = trace.hold()
+        except OSError as error:
+            raise self._unrecorded(error) from error
+        self._ended = False
+        self.id = next(self._writer.ids)
+        self._detail: dict[str, Any] = {"id": self.id}
+        if call_id:
+            self._detail["call_id"] = capture(str(call_id)[:256])
+
+    @property
+    def verdict(self) -> str:
+        return self._decision.verdict if self._decision else ALLOW
+
+    @property
+    def needs_approval(self) -> "Decision | None":
+        decision = self._decision
+        return decision if decision and decision.blocked and decision.verdict == REQUIRE_APPROVAL else None
+
+    @property
+    def result_may_be_withheld(self) -> bool:
+        return bool(self._engine and self._engine.policies.plan(RESULT_STAGE, self.tool).inline)
+
+    def snapshot(self) -> Any:
+        """The arguments as they are now."""
+        return capture(self._params)
+
+    def decide(self, params: Any, approval_id: str | None = None) -> None:
+        trace = self.trace
+        self.params, self._now = params, trace.now()
+        self._engine = engine = trace.guard.engine()
+        self._decision = None
+        if engine is None:
+            return
+        self.step = step = trace.step(self._writer, ACTION_STAGE, self.tool, self._now, self._detail)
+        step.params = params
+        if self.options.cost is not None:
+            step.cost = self._detail["cost"] = self._estimate()
+        if approval_id:
+            self._detail["approval"] = approval_id
+        try:
+            trace.guard.announce(engine)
+        except OSError as error:
+            raise self._unrecorded(error) from error
+        self._decision = engine.decide(step, self.id, trace.enforce, approval_id is not None)
+        self._detail["policy"] = self._decision.record
+
+    def admit(self, refusal: str = "") -> None:
+        """Record the action under its verdict. Raises `Denied` unless the tool may now run."""
+        decision, writer, level = self._decision, self._writer, self.options.record
+        verdict, blocked = (decision.verdict, decision.blocked) if decision else (ALLOW, False)
+        try:
+            content, flags = encode(self.params, self._detail, False, level == "digest")
+            flags |= self.trace.flags | (BLOCKED if blocked else 0) | (CRITICAL if level == "critical" else 0)
+            detail = to_json(self._detail)
+            writer.spool.append(writer.chain, self._now, ACTION, self.tool, verdict, flags, detail, content)
+        except Exception as error:
+            if self._engine and decision:
+                self._engine.undo(decision)
+            raise self._unrecorded(error) from error
+        if decision and blocked:
+            raise Denied(f"{decision.message} {refusal}".rstrip(), decision.policy_ids, self.trace.id)
+        writer.attempted.add(self.tool)
+
+    def finish(self, result: Any, *, failed: bool = False) -> None:
+        """Record what the tool returned. Raises `Denied` if the caller must not see it."""
+        if not self._ended:
+            try:
+                ok = not (failed or (self.options.failed and self._is_failure(result)))
+                self._observe(capture(result), ok, returned=True)
+            finally:
+                self.release()
+
+    def fail(self, error: BaseException | str) -> None:
+        """Record that the tool raised."""
+        if not self._ended:
+            try:
+                self._observe(capture(_describe(error)), ok=False, returned=False)
+            finally:
+                self.release()
+
+    def release(self) -> None:
+        """End the call with no result, as when it was refused or its result is never seen."""
+        if not self._ended:
+            self._ended = True
+            self.trace.release(self._writer)
+
+    def _observe(self, result: Any, ok: bool, returned: bool) -> None:
+        trace, writer, engine, level = self.trace, self._writer, self._engine, self.options.record
+        if ok:
+            writer.succeeded.add(self.tool)
+        now, decision = trace.now(), None
+        detail: dict[str, Any] = {"id": self.id}
+        if engine and self._decision:
+            if returned and engine.applies(RESULT_STAGE, self.tool):
+                step = trace.step(writer, RESULT_STAGE, self.tool, now, detail)
+                step.params, step.cost, step.result = self.params, self.step.cost, result
+                decision = engine.decide(step, self.id, trace.enforce)
+            if record := engine.finished(
+                self.step, self._decision, ok, decision.record if decision else None
+            ):
+                detail["policy"] = record
+        verdict, blocked = (decision.verdict, decision.blocked) if decision else ("", False)
+        if writer.spool is trace.spool():  # else the tool forked, and the parent records the result
+            # An import withholds nothing, but what it would have withheld is masked all the same.
+            content, flags = encode(result, detail, bool(decision and decision.message), level == "digest")
+            flags |= (
+                (BLOCKED if blocked else 0) | (0 if ok else FAILED) | (CRITICAL if level == "critical" else 0)
+            )
+            trace.report(writer, now, OBSERVATION, self.tool, verdict, flags, to_json(detail), content)
+        if decision and blocked:
+            raise Denied(decision.message, decision.policy_ids, trace.id, ran=True)
+
+    def _estimate(self) -> Any:
+        cost = self.options.cost
+        try:
+            return capture(cost(self._params) if callable(cost) else cost)
+        except Exception:  # a missing cost is doubt, which a budget denies
+            log.exception("the cost of %s could not be estimated", self.tool)
+            return None
+
+    def _is_failure(self, result: Any) -> bool:
+        try:
+            return bool(self.options.failed and self.options.failed(result))
+        except Exception:  # calling it a failure would give back what a limit has counted
+            log.exception("could not tell whether %s failed, so it counts as a success", self.tool)
+            return False
+
+    def _unrecorded(self, error: Exception) -> Denied:
+        log.error("a call to %s is refused because it cannot be recorded: %r", self.tool, error)
+        message = f"The call to {self.tool} was denied, because it could not be recorded."
+        return Denied(message, (UNRECORDED,), self.trace.id)
+
+
+def _describe(error: BaseException | str) -> str:
+    if isinstance(error, str):
+        return error
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

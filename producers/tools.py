@@ -1,0 +1,213 @@
+"""Wrapping a function, coroutine or generator so that each call goes through a Guard."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import aclosing, closing
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from execproof.policies.functions.unread import UNREAD
+from execproof.producers.call import Call, ToolOptions, checked_name
+from execproof.producers.capture import MAX_CHARS, capture
+from execproof.schemas.events import to_json
+
+if TYPE_CHECKING:
+    from execproof.producers.guard import Guard
+
+Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+
+
+def binder(function: Callable[..., Any]) -> Binder:
+    """Arguments by name, with defaults, without `self` or `cls`, and with `**kwargs` spread out.
+
+    A missing argument is left for policy to deny, or else for the function to refuse.
+    """
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    names = [parameter.name for parameter in parameters]
+    receiver = names[0] if names[:1] in (["self"], ["cls"]) else None
+    spread = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+    plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+    later = [frozenset(names[count:]) for count in range(len(names) + 1)]
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if plain and len(args) <= len(names) and (not kwargs or kwargs.keys() <= later[len(args)]):
+            params = dict(zip(names, args, strict=False), **kwargs)
+            if len(params) < len(names):
+                params |= {name: value for name, value in defaults.items() if name not in params}
+        else:
+            bound = signature.bind_partial(*args, **kwargs)
+            bound.apply_defaults()
+            params = bound.arguments
+            if spread and not params[spread].keys() & (params.keys() - {spread}):
+                params |= params.pop(spread)
+        if receiver:
+            params.pop(receiver, None)
+        return params
+
+    return bind
+
+
+def guarded(guard: "Guard", function: Any, name: str | None, options: ToolOptions) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(guarded(guard, function.__func__, name, options))
+    named = getattr(function, "func", function) if isinstance(function, functools.partial) else function
+    tool = checked_name(name or getattr(named, "__name__", type(named).__name__), "a tool")
+    bind = binder(function)
+
+    # Coroutines and generators are decided when they start to run, on the arguments as they are then.
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        call = await guard.abegin(tool, bind(args, kwargs), options=options)
+        return await _await(call, lambda: function(*args, **kwargs))
+
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        call = guard.begin(tool, bind(args, kwargs), options=options)
+        return (yield from relay(call, lambda: function(*args, **kwargs)))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        call = await guard.abegin(tool, bind(args, kwargs), options=options)
+        async with aclosing(arelay(call, lambda: function(*args, **kwargs))) as items:
+            resume: Any = items.asend(None)
+            while True:
+                try:
+                    item = await resume
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume = items.asend((yield item))
+                except Exception as thrown:
+                    resume = items.athrow(thrown)
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        call = guard.admit(tool, bind(args, kwargs), options)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            call.fail(error)
+            raise
+        if type(result) in _LAZY:
+            return _follow(call, result)
+        call.finish(result)
+        return result
+
+    body = function if inspect.isroutine(named) or inspect.isclass(named) else function.__call__
+    wrapper: Any = plain
+    if inspect.iscoroutinefunction(body):
+        wrapper = coroutine
+    elif inspect.isasyncgenfunction(body):
+        wrapper = async_generator
+    elif inspect.isgeneratorfunction(body):
+        wrapper = generator
+    return functools.wraps(function)(wrapper)
+
+
+async def _await(call: Call, start: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        result = await start()
+    except BaseException as error:
+        call.fail(error)
+        raise
+    if type(result) in _LAZY:
+        return _follow(call, result)
+    call.finish(result)
+    return result
+
+
+def _follow(call: Call, lazy: Any) -> Any:
+    """The function returned a coroutine or generator, so its real result is still to come."""
+    follower = _LAZY[type(lazy)](call, lambda: lazy)
+    weakref.finalize(follower, call.release)
+    return follower
+
+
+class _Stream:
+    """What a generator has yielded. Text is joined, so that a number split over chunks is seen whole."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        # A result policy judges the whole, so then nothing is handed over until the end.
+        self.held: list[Any] | None = [] if call.result_may_be_withheld else None
+        self._snapshots: list[Any] = []
+        self._size = 0
+
+    def add(self, item: Any) -> bool:
+        """False once a held stream is too long to judge."""
+        if self._size <= MAX_CHARS:
+            snapshot = capture(item)
+            self._snapshots.append(snapshot)
+            self._size += 32 + len(snapshot if type(snapshot) is str else to_json(snapshot))
+        if self.held is not None:
+            self.held.append(item)
+        return self.held is None or self._size <= MAX_CHARS
+
+    def finish(self, returned: Any = None) -> None:
+        items: Any = self._snapshots
+        if self._size > MAX_CHARS:
+            items.append({UNREAD: f"a stream of over {MAX_CHARS:,} characters"})
+        elif items and all(type(item) is str for item in items):
+            items = "".join(items)
+        self._call.finish(items if returned is None else {"yielded": items, "returned": returned})
+        if self.held is not None and self._size > MAX_CHARS:
+            raise OverflowError(f"{self._call.tool} yielded more than a result policy can judge")
+
+
+def relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generator[Any, Any, Any]:
+    """Run a generator as the body of an admitted call."""
+    stream, returned = _Stream(call), None
+    try:
+        with closing(start()) as items:
+            resume: Any = items.send
+            value = None
+            while stream.add(item := resume(value)):
+                if stream.held is None:
+                    try:
+                        resume, value = items.send, (yield item)
+                    except Exception as thrown:
+                        resume, value = items.throw, thrown
+    except StopIteration as stop:
+        returned = stop.value
+    except GeneratorExit:
+        stream.finish()
+        raise
+    except BaseException as error:
+        call.fail(error)
+        raise
+    stream.finish(returned)
+    for item in stream.held or ():
+        yield item
+    return returned
+
+
+async def arelay(call: Call, start: Callable[[], AsyncGenerator[Any, Any]]) -> AsyncGenerator[Any, Any]:
+    stream = _Stream(call)
+    try:
+        async with aclosing(start()) as items:
+            resume: Any = items.asend
+            value = None
+            while stream.add(item := await resume(value)):
+                if stream.held is None:
+                    try:
+                        resume, value = items.asend, (yield item)
+                    except Exception as thrown:
+                        resume, value = items.athrow, thrown
+    except StopAsyncIteration:
+        pass
+    except GeneratorExit:
+        stream.finish()
+        raise
+    except BaseException as error:
+        call.fail(error)
+        raise
+    stream.finish()
+    for item in stream.held or ():
+        yield item
+
+
+_LAZY: dict[type, Callable[[Call, Callable[[], Any]], Any]] = {
+    CoroutineType: _await,
+    GeneratorType: relay,
+    AsyncGeneratorType: arelay,
+}

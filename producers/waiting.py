@@ -1,0 +1,85 @@
+"""The part of a call that waits for a person.
+
+The request and the answer are `approval` events. The call is still one `action`, recorded once settled.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from execproof.policies.approvals import APPROVED, PENDING, Approval, ApprovalRefused, Approvals
+from execproof.policies.engine import Decision
+from execproof.producers.call import Call
+from execproof.producers.content import encode
+from execproof.producers.masking import mask
+from execproof.producers.refusals import ApprovalPending
+from execproof.schemas.errors import Unavailable
+from execproof.schemas.events import APPROVAL, from_json
+
+
+class Wait:
+    def __init__(self, call: Call, decision: Decision, approvals: Approvals, resumed_id: str | None) -> None:
+        """Queue the call, or find the request that it resumes. Raises `Denied` if neither can be done."""
+        self._call, self._decision, self._approvals = call, decision, approvals
+        try:
+            self.approval = self._resume(resumed_id) if resumed_id else self._request()
+        except ApprovalRefused as refusal:
+            call.admit(f"It cannot resume: {refusal}.")
+        except Unavailable:
+            call.admit("The approval queue is out of reach.")
+
+    def _request(self) -> Approval:
+        call, decision = self._call, self._decision
+        shown = from_json(mask(call.params)[0])
+        seconds = call.trace.guard.approval_seconds
+        approval = self._approvals.request(call.step, shown, decision.policy_ids, decision.message, seconds)
+        detail: dict[str, Any] = {"id": call.id, "policy": decision.record}
+        params = (
+            from_json(encode(call.params, {}, digest=True)[0]) if call.options.record == "digest" else shown
+        )
+        try:
+            call.trace.note(APPROVAL, approval.evidence() | {"params": params}, detail)
+        except Unavailable:
+            self._approvals.withdraw(approval.id)
+            raise
+        return approval
+
+    def _resume(self, approval_id: str) -> Approval:
+        approval = self._approvals.get(approval_id)
+        if not self._approvals.covers(approval, self._call.step):
+            raise ApprovalRefused(f"approval {approval.id} is for another call or other arguments")
+        return approval
+
+    def refuse_to_wait(self) -> None:
+        if self.approval.status == PENDING:
+            message = f"{self._decision.message} It waits as approval {self.approval.id}."
+            pending = ApprovalPending(message, self._decision.policy_ids, self._call.trace.id)
+            pending.approval_id = self.approval.id
+            raise pending
+
+    def withdraw(self) -> None:
+        with suppress(ApprovalRefused, Unavailable):
+            self._approvals.withdraw(self.approval.id)
+
+    def settle(self, approval: Approval) -> None:
+        """Act on the answer. Raises `Denied` unless the tool may now run."""
+        call, refusal = self._call, ""
+        evidence = approval.evidence()
+        params = call.snapshot()  # they may have been changed during the wait
+        if evidence["status"] != APPROVED:
+            refusal = f"The request {'was rejected' if approval.approver else 'expired'}."
+        else:
+            step, judged = call.step, call.step.params
+            try:
+                step.params = params
+                self._approvals.use(approval.id, step)
+            except (ApprovalRefused, Unavailable) as error:
+                self.withdraw()
+                evidence["status"] = "unusable"
+                reason = error if isinstance(error, ApprovalRefused) else "the queue is out of reach"
+                refusal = f"The approval cannot be used: {reason}."
+            finally:
+                step.params = judged
+        call.trace.note(APPROVAL, evidence, {"id": call.id})
+        if not refusal:
+            call.decide(params, approval.id)
+        call.admit(refusal)

@@ -1,0 +1,84 @@
+"""What a worker judges events by: the policy sets that they name, and the worker's own."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+
+from execproof.policies.reloading import Reloader
+from execproof.policies.replay import TraceReplay
+from execproof.policies.sets import PolicySet, load_all
+from execproof.schemas.errors import InputError
+from execproof.schemas.events import Event, policy_digest
+from execproof.schemas.findings import Finding
+from execproof.schemas.settings import Settings
+from execproof.sinks.store import Store
+from execproof.streams.core import Judge
+
+
+@lru_cache(maxsize=256)
+def _compile(text: str) -> PolicySet | None:
+    try:
+        return PolicySet.parse(text, "<recorded policies>")
+    except InputError:
+        return None
+
+
+class RecordedPolicies:
+    """Looks up a policy set by its digest in the store. None if it is not there or does not load."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.get: Callable[[str], PolicySet | None]
+        self.forget()
+
+    def forget(self) -> None:
+        self.get = lru_cache(maxsize=256)(self._load)
+
+    def _load(self, digest: str) -> PolicySet | None:
+        text = self._store.policy_text(digest) if len(digest) == 64 else None
+        return _compile(text) if text is not None and policy_digest(text) == digest else None
+
+
+class Auditor:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._store = store
+        self.recorded = RecordedPolicies(store)
+        self._own = Reloader(settings.policies, load_all) if settings.policies else None
+        self._allowed = (
+            Reloader(settings.registered_policies, load_all) if settings.registered_policies else None
+        )
+        self.sets: Sequence[PolicySet] = ()
+        self.digests: tuple[str, ...] = ()  # of all that the worker itself audits with, for its seals
+        self._registered: set[str] | None = set() if self._allowed else None
+
+    def refresh(self) -> None:
+        if self._own:
+            self.sets = list(self._own.current().values())
+            if (digests := tuple(found.digest for found in self.sets)) != self.digests:
+                self.learn({found.digest: found.text for found in self.sets})
+                self.digests = digests
+        if self._allowed and self._registered is not None:
+            self._registered.clear()  # in place, since open traces share it
+            self._registered.update(found.digest for found in self._allowed.current().values())
+
+    def learn(self, texts: dict[str, str]) -> None:
+        """Store policy texts, by digest, before any row that names them."""
+        if new := {digest: text for digest, text in texts.items() if not self.recorded.get(digest)}:
+            self._store.add_policies(new)
+            self.recorded.forget()
+
+    def judge(self, trace_id: str) -> Judge:
+        return _TraceJudge(self, self._registered)
+
+
+class _TraceJudge:
+    __slots__ = ("_auditor", "_replay")
+
+    def __init__(self, auditor: Auditor, registered: Collection[str] | None) -> None:
+        self._auditor = auditor
+        self._replay = TraceReplay(registered)
+
+    def feed(self, event: Event, seq: int) -> list[Finding]:
+        return self._replay.feed(event, self._auditor.recorded.get, self._auditor.sets)
+
+    def restore(self, event: Event) -> None:
+        self._replay.restore(event, self._auditor.recorded.get, self._auditor.sets)
