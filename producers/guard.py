@@ -64,11 +64,12 @@ class Guard:
         return cls(settings.policies, agent, policy_set=policy_set, settings=settings)
 
     @overload
-    def tool(self, function: F, /, *, name: str | None = None) -> F: ...
+    def tool(self, function: F, /, *, name: str | None = None, **options: Any) -> F: ...
 
     @overload
     def tool(
         self,
+        /,
         *,
         name: str | None = None,
         record: Level = "full",

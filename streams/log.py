@@ -125,7 +125,7 @@ class Sequencer:
             last != self._signed and root_at(last.size, self._store.read_nodes) != last.root
         ):
             raise EvidenceError(
-                f"the log was rolled back or forked: its {self._tree.size} entries do not extend the checkpoint"
-                f" of {last.size} in {self._memory}. Restore the store, or start a new log in a new home"
+                f"the log was rolled back or forked: its {self._tree.size} entries do not extend the"
+                f" checkpoint of {last.size} in {self._memory}. Restore the store, or start a new home"
             )
         return True
