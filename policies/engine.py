@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -164,10 +165,8 @@ class Engine:
         scope = LiveScope(step)
         scope.engine = self
         for fact, tool in plan.audited_sessions:  # a worker sees one trace, so it needs these recorded
-            try:  # noqa: SIM105
+            with suppress(Doubt):
                 scope.history(fact, "session", tool)
-            except Doubt:
-                pass
         return scope
 
     def _decide_and_count(

@@ -1,5 +1,6 @@
 """Why a step got its verdict: each policy that applied, and the values that it read."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -90,10 +91,8 @@ def _evaluate(role: str, expression: Expression, scope: Scope) -> Evaluation:
             label = f"{field.use}({field.text})" if field.use in ("has", "pii") else field.text
             values[label] = scope.values[field.variable]
         elif field.use not in ("has", "pii"):
-            try:  # noqa: SIM105
+            with suppress(Doubt):
                 values[field.text] = field.raw(scope)
-            except Doubt:
-                pass
     for fact, span, tool in expression.history:
         if span and tool and (span == "trace" or scope.step.session):
             values[f"{fact}({tool!r}, {span!r})"] = scope.history(fact, span, tool)

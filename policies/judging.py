@@ -72,7 +72,6 @@ def judge(
         verdict, deciders = DENY, (NOT_ALLOWED,)
         fired[NOT_ALLOWED] = "no policy allows this call"
     if isinstance(obstacle, Unknown):
-        unknown.append(UNCOUNTED)
         obstacle = Doubt(AS_RECORDED) if recorded and UNCOUNTED in recorded.fired else None
     if verdict != DENY and obstacle is not None:
         verdict, deciders = DENY, (UNCOUNTED,)

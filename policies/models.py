@@ -1,6 +1,7 @@
 """The form of a policy file. Field descriptions reach editors through `policy check --schema`."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -32,7 +33,8 @@ def _as_source(value: Any) -> Any:
 
 def as_moment(value: Any) -> Any:
     if isinstance(value, str):
-        value = datetime.fromisoformat(value)
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value)
     if not isinstance(value, date):
         raise ValueError("expected a date such as 2030-01-31 or a time such as 2030-01-31T09:00:00Z")
     moment = value if isinstance(value, datetime) else datetime.combine(value, time())

@@ -10,7 +10,6 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import product
 from typing import Any
 
 from cel_expr_python import cel
@@ -23,6 +22,7 @@ T = cel.Type
 ROOTS = ("action", "agent", "context", "now", "result", "session", "text", "trace", "usage")
 NOW = "_now"
 
+_MIXED = ([T.INT, T.DOUBLE], [T.DOUBLE, T.INT])
 _RENAMED = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 # Field 2 (`function`) of a cel.expr.Expr.Call, three bytes long, followed by field 3 (`args`).
 _OPERATOR = re.compile(rb"\x12\x03_([-+*/])_(?=\x1a)")
@@ -72,7 +72,7 @@ def _scoped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _declare(name: str, *forms: tuple[Callable[..., Any], Any, list[Any]]) -> Any:
+def _declare(name: str, *forms: tuple[Any, Any, list[Any]]) -> Any:
     overloads = [
         cel.Overload(f"{name}_{index}", returns, takes, impl=function)
         for index, (function, returns, takes) in enumerate(forms)
@@ -104,11 +104,10 @@ def _arithmetic(name: str, whole: Callable[..., int], exact: Callable[..., Any],
     def decimals(left: float, right: float) -> float:
         return to_double(exact(to_decimal(left), to_decimal(right)))
 
-    mixed = [list(pair) for pair in product([T.INT, T.DOUBLE], repeat=2)][1:]
     return _declare(
         name,
         (integers, T.INT, [T.INT, T.INT]),
-        *[(decimals, T.DOUBLE, pair) for pair in mixed],
+        *[(decimals, T.DOUBLE, pair) for pair in ([T.DOUBLE, T.DOUBLE], *_MIXED)],
         *[(whole, returns, takes) for returns, *takes in others],
     )
 
@@ -126,15 +125,20 @@ class _NoMessages:
     FindFileContainingSymbol = FindFileByName
 
 
-def _new_env(variables: dict[str, Any], functions: list[Any]) -> Any:
-    extensions = [ext_strings.ExtStrings()]
+def _new_env(variables: dict[str, Any], functions: list[Any], *more: Any) -> Any:
+    extensions = [ext_strings.ExtStrings(), *more]
     return cel.NewEnv(_NoMessages(), variables=variables, functions=functions, extensions=extensions)
 
 
 @cache
 def _checker() -> Any:
     variables = dict.fromkeys(ROOTS, T.DYN) | {"now": T.TIMESTAMP, "agent": T.STRING, "text": T.STRING}
-    return _new_env(variables, _functions([T.DYN]))
+    mixed = [
+        _declare(f"_{symbol}_", *[(None, returns, pair) for pair in _MIXED])
+        for symbols, returns in ((_RENAMED, T.DOUBLE), (("<", "<=", ">", ">="), T.BOOL))
+        for symbol in symbols
+    ]
+    return _new_env(variables, _functions([T.DYN]), cel.CelExtension("mixed", mixed))
 
 
 @cache

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from execproof.policies.counters import Counter
@@ -77,7 +78,7 @@ class PolicySet:
                 problem = f"the policy id {policy.policy_id!r} is already used on line {line}"
                 raise self.document.error(("policies", index, "policy_id"), problem)
         names = sorted((f"{counter.name}.", index) for index, counter in enumerate(self.form.counters))
-        for (earlier, _), (name, index) in zip(names, names[1:], strict=False):  # noqa: RUF007
+        for (earlier, _), (name, index) in pairwise(names):
             if name.startswith(earlier):
                 problem = f"the counter {name[:-1]!r} clashes with the counter {earlier[:-1]!r}"
                 raise self.document.error(("counters", index, "name"), problem)
