@@ -46,6 +46,7 @@ _EXTRAS = {
         "faust",
         "prometheus_client",
         "ruamel",
+        "scipy",
         "standardwebhooks",
     ),
     "gateway": ("fastapi", "opentelemetry", "starlette", "uvicorn"),
