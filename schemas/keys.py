@@ -1,33 +1,55 @@
-"""Ed25519 keys, and the home's key ring.
+"""Ed25519 keys, and the home's key ring (format version 1).
 
 A home has a writer key, which signs runs of events, and where it runs the pipeline a log key, which
-signs log entries and checkpoints. Other homes' writer keys are enrolled by their public halves.
+signs log entries and checkpoints. The public halves of its earlier keys, and of other homes' writer
+keys, are kept for ever, so that old evidence stays verifiable.
 """
 
 import hmac
 import os
 from base64 import b64decode, b64encode
+from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
+from typing import Annotated, Final, Literal
 
+import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.files import write_whole
 
+Role = Literal["writer", "log"]
+WRITER: Final = "writer"
+LOG: Final = "log"
+
+_SECRET: Final = "execproof-secret-v1"
+_PUBLIC: Final = "execproof-public-v1"
+_Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
 
 class PublicKey:
-    def __init__(self, raw: bytes) -> None:
+    """`str()` gives the line that another home enrolls."""
+
+    def __init__(self, raw: bytes, until: int | None = None) -> None:
         self.raw = raw
         self.id = sha256(raw).hexdigest()[:16]
+        self.until = until  # once revoked: it counts only for this many entries of the log
         self._key = Ed25519PublicKey.from_public_bytes(raw)
+
+    @classmethod
+    def parse(cls, text: str, place: str) -> "PublicKey":
+        return cls(_decode(text, _PUBLIC, place))
 
     def verify(self, signature: bytes, message: bytes) -> None:
         try:
             self._key.verify(signature, message)
         except InvalidSignature:
             raise EvidenceError(f"the signature is not that of key {self.id}") from None
+
+    def __str__(self) -> str:
+        return f"{_PUBLIC} {b64encode(self.raw).decode()}"
 
 
 class SigningKey:
@@ -36,6 +58,34 @@ class SigningKey:
         self.sign = key.sign
         self.public = PublicKey(key.public_key().public_bytes_raw())
         self.id = self.public.id
+
+
+class KnownKey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A public key and its standing, as key rings and trust files hold it."""
+
+    version: Literal[1] = 1
+    id: str
+    role: Role
+    public: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    name: str = ""
+    retired: _Time | None = None  # it signs nothing new, but what it signed may still be on its way
+    revoked: _Time | None = None
+    until: Annotated[int, msgspec.Meta(ge=0)] | None = None  # the log's size when revocation took hold
+
+    def __post_init__(self) -> None:
+        if len(self.public) == 32 and self.id != self.key().id:
+            raise ValueError("the key's id does not match its public key")
+
+    @classmethod
+    def of(cls, key: PublicKey, role: Role, name: str = "") -> "KnownKey":
+        return cls(id=key.id, role=role, public=key.raw, name=name)
+
+    def key(self) -> PublicKey:
+        return PublicKey(self.public, self.until)
+
+    @property
+    def state(self) -> str:
+        return "revoked" if self.revoked else "retired" if self.retired else "active"
 
 
 class Keyring:
@@ -47,14 +97,20 @@ class Keyring:
     def _secret(self, name: str) -> bytes:
         path = self.folder / name
         if not path.exists():
-            write_whole(path, b"execproof-secret-v1 " + b64encode(os.urandom(32)) + b"\n", replace=False)
-        return _read_key(path, b"execproof-secret-v1")
+            write_whole(path, _encode_secret(os.urandom(32)), replace=False)
+        return _decode(path.read_text("utf-8-sig", "replace"), _SECRET, str(path))
+
+    def has(self, role: Role) -> bool:
+        return (self.folder / f"{role}.key").exists()
+
+    def signing_key(self, role: Role) -> SigningKey:
+        return SigningKey(self._secret(f"{role}.key"))
 
     def writer_key(self) -> SigningKey:
-        return SigningKey(self._secret("writer.key"))
+        return self.signing_key(WRITER)
 
     def log_key(self) -> SigningKey:
-        return SigningKey(self._secret("log.key"))
+        return self.signing_key(LOG)
 
     def pseudonym(self, text: str) -> str:
         """A stable stand-in for a user's id that only this home can compute."""
@@ -65,27 +121,62 @@ class Keyring:
         name = "execproof/" + self.pseudonym("\0origin")[:16]
         return f"{name}/{topic_prefix}" if topic_prefix else name
 
-    def enroll(self, key: PublicKey) -> None:
-        write_whole(self.folder / "enrolled" / key.id, b"execproof-public-v1 " + b64encode(key.raw) + b"\n")
+    def known(self, role: Role) -> list[KnownKey]:
+        """The home's own key first."""
+        # Read before the folder: a rotation in between then cannot hide the old key.
+        own = KnownKey.of(self.signing_key(role).public, role, "this home")
+        keys = {own.id: own}
+        for path in sorted((self.folder / "public" / role).glob("[0-9a-f]*.json")):
+            try:
+                key = msgspec.json.decode(path.read_text("utf-8-sig"), type=KnownKey)
+            except (ValueError, msgspec.DecodeError) as error:
+                raise InputError(f"{path}: not a key record of version 1: {error}") from None
+            keys[key.id] = key
+        return list(keys.values())
+
+    def save(self, key: KnownKey) -> None:
+        text = msgspec.json.format(msgspec.json.encode(key)) + b"\n"
+        write_whole(self.folder / "public" / key.role / f"{key.id}.json", text)
+
+    def enroll(self, key: PublicKey, name: str = "") -> None:
+        """Accept another home's runs. Enrolling again changes only the name."""
+        known = next((one for one in self.known(WRITER) if one.id == key.id), KnownKey.of(key, WRITER))
+        if known.revoked:
+            raise InputError(f"key {key.id} was revoked; rotate the key in its home and enroll the new one")
+        self.save(msgspec.structs.replace(known, name=name or known.name))
+
+    def next_key(self, role: Role) -> PublicKey:
+        """The key that `rotate` will take up, so that others can learn it beforehand."""
+        return SigningKey(self._secret(f"{role}.next.key")).public
+
+    def rotate(self, role: Role) -> None:
+        """Destroy the private key and sign with the next one. If interrupted, call it again."""
+        self.next_key(role)
+        self.save(msgspec.structs.replace(self.known(role)[0], retired=datetime.now(UTC)))
+        write_whole(self.folder / f"{role}.key", _encode_secret(self._secret(f"{role}.next.key")))
+        (self.folder / f"{role}.next.key").unlink()
 
     def accepted_writers(self) -> dict[str, PublicKey]:
         """The keys whose new runs a worker accepts, by id."""
-        paths = (self.folder / "enrolled").glob("[0-9a-f]*")
-        keys = [PublicKey(_read_key(path, b"execproof-public-v1")) for path in paths]
-        return {key.id: key for key in [self.writer_key().public, *keys]}
+        return {key.id: key.key() for key in self.known(WRITER) if not key.revoked}
 
     def log_keys(self) -> dict[str, PublicKey]:
-        """The keys whose log entries count, by id."""
-        key = self.log_key().public
-        return {key.id: key}
+        """The keys whose log entries count, by id. A revoked one counts only up to its `until`."""
+        return {key.id: key.key() for key in self.known(LOG)}
 
 
-def _read_key(path: Path, label: bytes) -> bytes:
+def _encode_secret(seed: bytes) -> bytes:
+    return f"{_SECRET} {b64encode(seed).decode()}\n".encode()
+
+
+def _decode(text: str, label: str, place: str) -> bytes:
     try:
-        found, encoded = path.read_bytes().split()
+        found, encoded = text.split()
         raw = b64decode(encoded, validate=True)
     except ValueError:
-        found = raw = b""
+        found, raw = "", b""
+    if found != label and found.startswith("execproof-"):
+        raise InputError(f"{place}: holds a key of the form {found[:40]}, where {label} is needed")
     if found != label or len(raw) != 32:
-        raise InputError(f"{path}: not a key of the form {label.decode()}; restore it from a backup")
+        raise InputError(f"{place}: not a key of the form '{label} BASE64'")
     return raw

@@ -1,0 +1,223 @@
+"""Checking one trace against its seals. Bundles and the store are checked by this same code.
+
+The numbered steps are those under "A trace" in docs/evidence.md.
+"""
+
+import struct
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from execproof.anchoring import chains
+from execproof.anchoring.merkle import Frontier, leaf_hash
+from execproof.policies.replay import (
+    MISMATCH,
+    NOT_RECOMPUTABLE,
+    UNKNOWN_POLICY,
+    VERDICT_MISMATCH,
+    Lookup,
+    TraceReplay,
+)
+from execproof.policies.sets import PolicySet
+from execproof.schemas import findings
+from execproof.schemas.entries import Seal, Tombstones
+from execproof.schemas.errors import EvidenceError, InputError
+from execproof.schemas.events import SALT_BYTES, commit_to_body, hash_event, policy_digest, run_message
+from execproof.schemas.findings import Finding, digest_findings
+from execproof.schemas.keys import PublicKey
+from execproof.schemas.stored import RunSignature, StoredEvent
+
+CACHED_POLICY_SETS = 256
+_CHAIN_FINDINGS = {chains.GAP: findings.GAP, chains.FORK: findings.FORK}
+
+
+class CheckedEvent(NamedTuple):
+    row: StoredEvent
+    hash: bytes
+    outcome: str  # what became of its verdict: one of the constants in policies.replay
+
+
+class Grounds(NamedTuple):
+    """What a trace is judged by, all of it already authenticated."""
+
+    writers: Mapping[str, PublicKey]
+    tombstones: Tombstones
+    sets: Lookup
+
+
+def policy_lookup(text_of: Callable[[str], str | None]) -> Lookup:
+    """Policy sets by digest, from a source that is not trusted."""
+
+    @lru_cache(CACHED_POLICY_SETS)
+    def lookup(digest: str) -> PolicySet | None:
+        text = text_of(digest)
+        if text is None:
+            return None
+        check_policy_text(digest, text)
+        try:
+            return PolicySet.parse(text)
+        except InputError:
+            return None
+
+    return lookup
+
+
+def check_policy_text(digest: str, text: str) -> None:
+    try:
+        if policy_digest(text) == digest:
+            return
+    except UnicodeError:
+        pass
+    raise EvidenceError(f"the text of policy set {digest[:16]} was changed")
+
+
+class TraceCheck:
+    """Exhaust `events`; the attributes then describe the trace. Failures raise EvidenceError."""
+
+    def __init__(
+        self,
+        trace_id: str,
+        seals: Sequence[tuple[int, Seal]],
+        grounds: Grounds,
+        withheld: Collection[int] = (),
+    ) -> None:
+        """`seals` are authentic `(log index, seal)` pairs. `withheld` bodies are absent on purpose."""
+        self.trace_id = trace_id
+        self.size = 0
+        self.sealed = max((seal.size for _, seal in seals), default=0)
+        self.erased = 0
+        self.outcomes: Counter[str] = Counter()
+        self.forged: list[str] = []  # verdicts that the policies do not give, which the worker reported
+        self.findings: list[tuple[int, Finding]] = []
+        self.chains = chains.Chains()
+        self._seals = seals
+        self._due = sorted(seals, key=lambda pair: -pair[1].size)
+        self._grounds = grounds
+        self._withheld = withheld
+        self._tree = Frontier()
+        self._replay = TraceReplay()
+        self._previous: dict[bytes, bytes] = {}  # by hash, of every signed event so far
+        self._whole = True  # no body so far is absent
+
+    def events(self, rows: Iterable[StoredEvent]) -> Iterator[CheckedEvent]:
+        """Yields an event only once the signature over it has been checked."""
+        run: list[tuple[StoredEvent, bytes]] = []
+        for row in rows:
+            due = self.size + len(run)
+            if row.seq != due:  # step 1
+                raise self.fault(min(due, row.seq), "it is missing" if row.seq > due else "it is there twice")
+            if run and row.event.previous != run[-1][1]:
+                self._check_bridge(run[-1], row)
+            run.append((row, self._hash(row)))
+            if row.signed:
+                self._check_signature(run, row.signed)
+                for signed_row, event_hash in run:
+                    yield self._accept(signed_row, event_hash)
+                run = []
+        if self._due and self.size + len(run) < self.sealed:
+            raise self.fault(self.size + len(run), f"it is missing: {self.sealed} events were sealed")
+        if run:
+            raise self.fault(run[0][0].seq, "no writer signed it")
+
+    def fault(self, seq: int, problem: str) -> EvidenceError:
+        return EvidenceError(f"trace {self.trace_id}, event {seq}: {problem}")
+
+    def _hash(self, row: StoredEvent) -> bytes:
+        """Step 2: the body is the one that the header commits to, or its absence is accounted for."""
+        event = row.event
+        if event.salt:
+            if len(event.salt) != SALT_BYTES or commit_to_body(event) != event.commitment:
+                raise self.fault(row.seq, "its content is not what was signed")
+        elif event.detail or event.content:
+            raise self.fault(row.seq, "it has content but no salt, so the content is not what was signed")
+        elif row.seq not in self._withheld:
+            if not self._grounds.tombstones.cover(event):
+                raise self.fault(row.seq, "its body is blank, and the log holds no erasure that covers it")
+            self.erased += 1
+        try:
+            return hash_event(event)
+        except (ValueError, struct.error):
+            raise self.fault(row.seq, "its header is out of range") from None
+
+    def _check_bridge(self, earlier: tuple[StoredEvent, bytes], row: StoredEvent) -> None:
+        """Step 3. A run's middle may have arrived first, under its own signature."""
+        link: bytes | None = row.event.previous
+        while link is not None and link != earlier[1]:
+            link = self._previous.get(link)
+        if link is None:
+            problem = f"it is not the event that event {row.seq} follows; one was changed, moved or inserted"
+            raise self.fault(earlier[0].seq, problem)
+
+    def _check_signature(self, run: Sequence[tuple[StoredEvent, bytes]], signed: RunSignature) -> None:
+        """Step 4."""
+        first, (last, last_hash) = run[0][0], run[-1]
+        key = self._grounds.writers.get(signed.key_id)
+        if key is None:
+            raise self.fault(first.seq, f"it is signed by key {signed.key_id[:32]}, which is not trusted")
+        try:
+            key.verify(signed.signature, run_message(last_hash, signed.first, signed.recovered))
+        except (EvidenceError, struct.error):
+            raise self.fault(last.seq, f"it is not what key {key.id} signed") from None
+        if first.event.position < signed.first:
+            raise self.fault(first.seq, "no writer signed it")
+        until = key.until
+        if until is not None and not any(at < until and seal.size > last.seq for at, seal in self._seals):
+            raise self.fault(first.seq, f"it is signed by key {key.id}, and was not sealed before its revocation")
+        self.chains.recovered |= signed.recovered
+
+    def _accept(self, row: StoredEvent, event_hash: bytes) -> CheckedEvent:
+        event = row.event
+        if event_hash in self._previous:  # step 5
+            raise self.fault(row.seq, "it repeats an earlier event")
+        self._previous[event_hash] = event.previous
+        fault = self.chains.add(event, event_hash)
+        if fault and all(found.policy_id != _CHAIN_FINDINGS[fault] for found in row.findings):
+            raise self.fault(row.seq, f"its writer's chain has a {fault} here that the worker did not see")
+        outcome = self._recompute(row)
+        self.outcomes[outcome] += 1
+        if row.findings:
+            self.findings += [(row.seq, found) for found in row.findings]
+        self._tree.append(leaf_hash(event_hash))
+        self.size += 1
+        while self._due and self._due[-1][1].size <= self.size:
+            self._check_seal(*self._due.pop())
+        return CheckedEvent(row, event_hash, outcome)
+
+    def _recompute(self, row: StoredEvent) -> str:
+        """Step 6: the worker reported all that the event's own policy set finds."""
+        self._whole = self._whole and bool(row.event.salt)
+        again = self._replay.feed(row.event, self._grounds.sets)
+        outcome = self._replay.outcome
+        if not again and not row.findings:
+            return outcome
+        recorded = {found.policy_id: found for found in row.findings}
+        for found in again:
+            if found.policy_id == UNKNOWN_POLICY and UNKNOWN_POLICY not in recorded:
+                raise self.fault(row.seq, "the text of the policy set that decided it is missing")
+        if self._whole and UNKNOWN_POLICY not in recorded:
+            for found in again:
+                if found.policy_id == VERDICT_MISMATCH and VERDICT_MISMATCH not in recorded:
+                    raise self.fault(row.seq, f"its verdict is forged, and unreported: {found.reason}")
+            for found in again:
+                if found.policy_id not in recorded:
+                    raise self.fault(row.seq, f"it breaks {found.policy_id}, which the record leaves out")
+        trusted = [*row.findings, *again] if self._whole else row.findings
+        forgery = next((found for found in trusted if found.policy_id == VERDICT_MISMATCH), None)
+        if forgery:
+            self.forged.append(str(self.fault(row.seq, f"its verdict is forged: {forgery.reason}")))
+            return MISMATCH
+        return NOT_RECOMPUTABLE if outcome == MISMATCH else outcome
+
+    def _check_seal(self, index: int, seal: Seal) -> None:
+        """Step 7."""
+        for name, sealed, found in (
+            ("events", seal.root, self._tree.root().hex()),
+            ("findings", seal.findings, digest_findings(self.findings)),
+            ("faults", seal.faults, self.chains.faults()),
+        ):
+            if sealed != found:
+                raise EvidenceError(
+                    f"trace {self.trace_id}, events 0 to {self.size - 1}: the {name} are not those"
+                    f" that the log's entry {index} sealed"
+                )

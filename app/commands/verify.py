@@ -1,0 +1,102 @@
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from execproof.audit.text import printable
+from execproof.commands.terminal import console
+from execproof.schemas.errors import EvidenceError, InputError, Unavailable
+
+if TYPE_CHECKING:
+    from execproof.anchoring.checkpoint import Checkpoint
+    from execproof.anchoring.trust import Trust
+    from execproof.audit.store_check import StoreReport
+    from execproof.schemas.settings import Settings
+
+
+class Required(StrEnum):
+    SIGNED = "signed"
+    TIMESTAMPED = "timestamped"
+    WITNESSED = "witnessed"
+
+
+def verify(
+    file: Annotated[Path | None, typer.Argument(help="A bundle. Without one, the whole store.")] = None,
+    trust: Annotated[Path | None, typer.Option(help="The keys and anchors to believe.")] = None,
+    since: Annotated[
+        Path | None, typer.Option(help="An earlier checkpoint or bundle, which the log must extend.")
+    ] = None,
+    require: Annotated[Required, typer.Option(case_sensitive=False, help="Fail below this level.")] = (
+        Required.SIGNED
+    ),
+    save: Annotated[Path | None, typer.Option(help="Write the verified checkpoint, for a later --since.")] = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Do not read the store's anchors back.")] = False,
+) -> None:
+    """Check a bundle offline, or the whole store.
+
+    Example: execproof verify proof.json --trust trust.json
+    """
+    from execproof.anchoring.anchors.base import Level
+    from execproof.anchoring.bundle import read_since, verify_file
+    from execproof.anchoring.trust import Trust
+    from execproof.audit.outcome import describe_bundle, describe_store
+    from execproof.schemas.settings import load_settings
+
+    pinned, unchecked = Trust.read(trust) if trust else None, []
+    if file:
+        if pinned is None:
+            raise InputError("a bundle is checked against keys that you already trust: add --trust FILE")
+        verified = verify_file(file, pinned, read_since(since, pinned) if since else None)
+        level, note, (headline, lines) = verified.level, verified.note, describe_bundle(verified)
+    else:
+        settings = load_settings()
+        earlier = read_since(since, pinned or Trust.of_home(settings)) if since else None
+        report = _verify_store(settings, pinned, earlier, offline)
+        level, note, (headline, lines) = report.level, report.note, describe_store(report)
+        unchecked = [str(reading.error) for reading in report.readings if reading.error]
+    short = level < Level[require.upper()]
+    print_outcome("Intact" if unchecked or short else "Verified", headline, lines)
+    if unchecked:
+        raise Unavailable("could not rule out a rollback or a fork: " + "; ".join(unchecked))
+    if short:
+        raise EvidenceError(f"the evidence is only {level}, and {require} is required")
+    if save and note:
+        save.write_text(note, "utf-8")
+
+
+def print_outcome(word: str, headline: str, lines: Sequence[tuple[str, str]]) -> None:
+    out = console()
+    out.print(Text.assemble((f"{word}: ", "bold green" if word == "Verified" else "bold"), headline))
+    for label, text in lines:
+        style = "bold red" if label.isupper() else "dim"
+        out.print(Text.assemble((f"  {label:<11}", style), printable(text)))
+
+
+def _verify_store(
+    settings: "Settings", trust: "Trust | None", since: "Checkpoint | None", offline: bool
+) -> "StoreReport":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from execproof.audit.store_check import verify_store
+    from execproof.streams.access import StoreAccess
+
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with StoreAccess.shared(settings) as access, access.use() as store, bar:
+        task, obstacle = bar.add_task("Verifying", total=None), None
+        try:
+            access.catch_up()
+        except Exception as error:  # a tampered store can stop the pipeline; the check then says why
+            obstacle = error
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        report = verify_store(store, trust, since, advance, ask_anchors=not offline)
+    if obstacle:
+        raise obstacle
+    return report

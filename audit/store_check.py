@@ -1,0 +1,239 @@
+"""Verifying the whole store, in bounded memory, while workers write.
+
+Workers write events, summaries, violations, log entries, summaries' seals, and last a checkpoint. The
+check reads so that whatever a row rests on is read after that row. Work in flight is then only pending.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from execproof.anchoring.anchors.base import Level
+from execproof.anchoring.anchors.history import Reading
+from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint
+from execproof.anchoring.evidence import add_tombstone
+from execproof.anchoring.trace_check import Grounds, TraceCheck, check_policy_text, policy_lookup
+from execproof.anchoring.trust import Trust
+from execproof.audit import pages
+from execproof.audit.columns import ColumnCheck, Copies, check_views
+from execproof.audit.counter_check import CounterCheck
+from execproof.audit.log_check import Covered, LogCheck, check_since
+from execproof.audit.proofs import check_stored_trace, read_tombstones
+from execproof.audit.scratch import Scratch
+from execproof.schemas.entries import Erasure, Seal, Tombstones
+from execproof.schemas.errors import EvidenceError, Unavailable
+from execproof.schemas.keys import WRITER
+from execproof.schemas.stored import StoredEvent
+from execproof.sinks.store import Store
+from execproof.streams.anchorer import read_anchors_back
+from execproof.streams.log import last_signed_file
+
+MAX_NAMED = 20  # problems, and forged verdicts, that are listed one by one
+
+Progress = Callable[[int, int], None]  # rows done, and rows in all
+
+
+@dataclass
+class StoreReport:
+    size: int = 0  # of the newest checkpoint
+    note: str = ""  # that checkpoint, as signed
+    traces: int = 0
+    events: int = 0
+    violations: int = 0
+    pending: int = 0  # signed events that no checkpoint covers yet
+    erasures: int = 0
+    erased: int = 0
+    unerased: int = 0  # bodies that a logged erasure has yet to remove
+    strays: int = 0
+    checkpoints: int = 0
+    counter_changes: int = 0
+    counters_unknown: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)  # of verdicts
+    faults: Counter[str] = field(default_factory=Counter)  # traces with a gap, a fork and so on
+    forged: list[str] = field(default_factory=list)  # the first few; each is on record as a violation
+    anchored: list[Covered] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)  # one with an `error` could not be checked
+
+    def reach(self, level: Level) -> int:
+        """How many entries of the log have this level."""
+        sizes = [size for size, attestation in self.anchored if attestation.level >= level]
+        sizes += [reading.size for reading in self.readings if reading.level >= level]
+        return self.size if level is Level.SIGNED else min(max(sizes, default=0), self.size)
+
+    @property
+    def level(self) -> Level:
+        """That of the whole log."""
+        return max(level for level in Level if level is Level.SIGNED or 0 < self.size == self.reach(level))
+
+
+def verify_store(
+    store: Store,
+    trust: Trust | None = None,
+    since: Checkpoint | None = None,
+    progress: Progress = lambda done, total: None,
+    *,
+    ask_anchors: bool = True,
+) -> StoreReport:
+    """Raises EvidenceError, naming the first problems on a line each. Without `trust`, uses the home's."""
+    with closing(Scratch()) as scratch:
+        check = _StoreCheck(store, trust, scratch, progress)
+        try:
+            check.run(since, ask_anchors)
+        except Unavailable:
+            if not check.problems:
+                raise
+    if more := check.failures - len(check.problems):
+        check.problems.append(f"and {more:,} more")
+    if check.problems:
+        raise EvidenceError("\n".join(check.problems))
+    return check.report
+
+
+class _StoreCheck:
+    def __init__(self, store: Store, trust: Trust | None, scratch: Scratch, progress: Progress) -> None:
+        self.report = StoreReport()
+        self.problems: list[str] = []
+        self.failures = 0
+        self._store = store
+        self._pinned = trust
+        self._scratch = scratch
+        self._progress = progress
+        self._tombstones = Tombstones()
+        self._user_erasures: list[int] = []
+        self._sets = policy_lookup(store.policy_text)
+        self._counters = CounterCheck(scratch.db, self._sets)
+        self._done = self._total = self._erasures_read_to = 0
+
+    def run(self, since: Checkpoint | None, ask_anchors: bool) -> None:
+        store, report = self._store, self.report
+        with self._collecting():
+            check_views(store)
+        memory = last_signed_file(store.settings)
+        remembered = parse_checkpoint(memory.read_text("utf-8")) if memory.exists() else None
+        promised = store.value("SELECT max(size) FROM receipt_rows")
+        if latest := store.latest_checkpoint():
+            report.size, report.note = latest.size, latest.note
+        for summaries in pages.summaries(store):
+            self._scratch.add_summaries(summaries)
+        size = self._erasures_read_to = store.log_size()
+        self._total = size + store.value("SELECT count() FROM event_rows")
+        self._load_trust()
+        with self._collecting():
+            if (signed := max(report.size, promised)) > size:
+                raise EvidenceError(f"the log was rolled back: it had size {signed}, and now has {size}")
+            self._check_log(size)
+            for earlier in filter(None, (since, remembered)):
+                check_since(store, earlier, size)
+            self._check_traces()
+        if ask_anchors:
+            with self._collecting():
+                report.readings = read_anchors_back(store.settings, lambda: nullcontext(store))
+        for reading in report.readings:
+            if isinstance(reading.error, EvidenceError):
+                self._fail(str(reading.error))
+
+    def _load_trust(self) -> None:
+        self._trust = self._pinned or Trust.of_home(self._store.settings)
+        self._grounds = Grounds(self._trust.keys_of(WRITER), self._tombstones, self._sets)
+
+    def _check_log(self, size: int) -> None:
+        check = LogCheck(self._store, self._trust)
+        self._scratch.add_seals(self._seals(check, size))
+        self.report.checkpoints, self.report.anchored = check.checkpoints, list(check.anchored.values())
+
+    def _seals(self, check: LogCheck, size: int) -> Iterator[tuple[int, Seal]]:
+        for row, statement in check.entries(size):
+            if isinstance(statement, Seal):
+                yield row.index, statement
+            elif isinstance(statement, Erasure):
+                add_tombstone(self._tombstones, row.index, statement)
+                self.report.erasures += 1
+                self._user_erasures += [statement.time] if statement.subject else []
+            elif statement is None:
+                self.report.strays += 1
+            self._advance(1)
+
+    def _check_traces(self) -> None:
+        store, scratch, report = self._store, self._scratch, self.report
+        for violations in pages.violations(store):
+            scratch.add_violations(violations)
+        scratch.index()
+        for digest, text in pages.policies(store):
+            with self._collecting():
+                check_policy_text(digest, text)
+        for raw_id, rows in groupby(pages.events(store, self._advance), lambda row: row.event.trace_id):
+            trace_id = raw_id.hex()
+            if taken := scratch.take(trace_id):
+                self._check_trace(trace_id, rows, *taken)
+            else:
+                self._fail(f"trace {trace_id}: its events do not agree on the column started")
+        for trace_id in scratch.untaken():
+            seals, _ = scratch.read(trace_id)
+            held = f"the log's entry {seals[0][0]} seals it" if seals else "the views show it"
+            self._fail(f"trace {trace_id[:64]}: all its events are missing, though {held}")
+        for problem in self._counters.problems(sorted(self._user_erasures)):
+            self._fail(problem)
+        report.counter_changes, report.counters_unknown = self._counters.changes, self._counters.unknown
+
+    def _check_trace(
+        self, trace_id: str, rows: Iterable[StoredEvent], seals: Sequence[tuple[int, Seal]], copies: Copies
+    ) -> None:
+        report = self.report
+        check = TraceCheck(trace_id, seals, self._grounds)
+        columns = ColumnCheck(check, copies, self._tombstones)
+        try:
+            for checked in columns.events(rows, seals, report.size):
+                if checked.row.event.detail:
+                    self._counters.note(checked)
+        except EvidenceError as error:
+            rechecked = self._recheck(trace_id, copies)
+            if rechecked is None:
+                self._fail(str(error))
+                return
+            check = rechecked
+        report.traces += 1
+        report.events += check.size
+        report.violations += len(check.findings)
+        report.erased += check.erased
+        report.unerased += columns.unerased
+        report.pending += check.size - max((seal.size for at, seal in seals if at < report.size), default=0)
+        report.outcomes.update(check.outcomes)
+        report.forged += check.forged[: MAX_NAMED - len(report.forged)]
+        if check.size == check.sealed:
+            report.faults.update(check.chains.faults())
+
+    def _recheck(self, trace_id: str, copies: Copies) -> TraceCheck | None:
+        """An erasure or a new key can overtake the check, so a trace that they touch is read afresh."""
+        if self.failures >= MAX_NAMED:
+            return None
+        size, trust = self._store.log_size(), self._trust
+        self._load_trust()
+        read_tombstones(self._store, self._trust, self._tombstones, self._erasures_read_to)
+        self._erasures_read_to = size
+        started = copies.summary.started if copies.summary else 0
+        erased = bytes.fromhex(trace_id) in self._tombstones.trace_ids or started < self._tombstones.before
+        if not erased and trust == self._trust:
+            return None
+        try:
+            return check_stored_trace(self._store, trace_id, self._trust)[0]
+        except EvidenceError:
+            return None
+
+    def _advance(self, rows: int) -> None:
+        self._done += rows
+        if rows > 1 or not self._done % 1000:
+            self._progress(self._done, max(self._done, self._total))
+
+    def _fail(self, problem: str) -> None:
+        self.failures += 1
+        if len(self.problems) < MAX_NAMED:
+            self.problems.append(problem.replace("\n", " "))
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except EvidenceError as error:
+            self._fail(str(error))
