@@ -8,7 +8,7 @@ and a writer that dies half way leaves nothing that anyone waits for.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
@@ -73,17 +73,17 @@ class Publisher:
         """A policy's text goes to every partition, so that it is ahead of each event decided under it."""
         self.send("events", (record for run in runs for record in self._records_of(run)))
 
-    def entries(self, entries: Iterable[Entry]) -> None:
+    def entries(self, entries: Sequence[Entry]) -> None:
         values = [wire.encode_entry(entry, self._schema_id("seals")) for entry in entries]
         if any(len(value) > MAX_RECORD_BYTES for value in values):  # chunks expire, and the log must not
             raise InputError(f"an entry of the log is limited to {MAX_RECORD_BYTES} bytes; split it")
         self.send("seals", (Outgoing(None, value, 0) for value in values))
 
-    def violations(self, violations: Iterable[Violation]) -> None:
+    def violations(self, violations: Sequence[Violation]) -> None:
         encode, name = wire.encode_violation, "violations"
         self.send(name, (Outgoing(each.id, encode(each, self._schema_id(name))) for each in violations))
 
-    def rejections(self, rejections: Iterable[Rejection]) -> None:
+    def rejections(self, rejections: Sequence[Rejection]) -> None:
         encode, name = wire.encode_rejection, "rejected"
         self.send(name, (Outgoing(each.id, encode(each, self._schema_id(name))) for each in rejections))
 

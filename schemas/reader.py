@@ -3,20 +3,26 @@
 import time
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
-from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from execproof.schemas.errors import InputError
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.publisher import CHUNKS_HEADER, MAX_VALUE_BYTES, Manifest
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import PATIENCE_SECONDS, Connection
+from execproof.schemas.topics import PATIENCE_SECONDS, Connection, worker_group
 
 
-def worker_group(settings: Settings) -> str:
-    return settings.topic("workers")
+class Record(NamedTuple):
+    """The fields have the names that aiokafka gives them, so its records serve as well."""
+
+    offset: int
+    timestamp: int  # milliseconds
+    key: bytes | None
+    value: bytes | None
+    headers: Any
 
 
 class Reader:
@@ -72,8 +78,8 @@ class Reader:
         with self._connection.translated():
             return [max(place.offset, 0) for place in self._client().committed(places, self._patience)]
 
-    def read(self, name: str, partition: int, offsets: range) -> Iterator[list[Any]]:
-        """Batches of the confluent-kafka messages that are held in that range."""
+    def read(self, name: str, partition: int, offsets: range) -> Iterator[list[Record]]:
+        """Batches of the records that are held in that range."""
         if not offsets:
             return
         with self._connection.translated():
@@ -84,7 +90,7 @@ class Reader:
             finally:
                 client.unassign()
 
-    def _batches(self, client: Consumer, offsets: range) -> Iterator[list[Message]]:
+    def _batches(self, client: Consumer, offsets: range) -> Iterator[list[Record]]:
         deadline, ended = time.monotonic() + self._patience, False
         while not ended:
             self._connection.check(deadline)
@@ -94,7 +100,8 @@ class Reader:
                 if error and error.code() != KafkaError._PARTITION_EOF:
                     raise self._connection.unavailable(error.str())
                 if not error and offset in offsets:
-                    batch.append(message)
+                    time_ms = message.timestamp()[1]
+                    batch.append(Record(offset, time_ms, message.key(), message.value(), message.headers()))
                 ended = ended or bool(error) or offset >= offsets[-1]
             if batch:
                 yield batch
@@ -123,8 +130,8 @@ class Reader:
         wanted, pieces, size = set(offsets), [], 0
         for batch in self.read("chunks", 0, range(min(offsets), max(offsets) + 1)):
             for chunk in batch:
-                if chunk.offset() in wanted:
-                    pieces.append(chunk.value() or b"")
+                if chunk.offset in wanted:
+                    pieces.append(chunk.value or b"")
                     size += len(pieces[-1])
                     if size > MAX_VALUE_BYTES:
                         raise InputError(f"the record's chunks exceed the limit of {MAX_VALUE_BYTES} bytes")

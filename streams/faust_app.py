@@ -8,18 +8,19 @@ checks offsets itself and does not depend on it.
 
 import asyncio
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
 import faust
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
+from faust.app.base import BootStrategy
 from faust.transport.utils import DefaultSchedulingStrategy
 
 from execproof.schemas.kafka import Cluster
-from execproof.schemas.reader import worker_group
 from execproof.schemas.settings import Settings
+from execproof.schemas.topics import worker_group
 
 Place = tuple[str, int]  # a topic and a partition
 FETCH_WAIT_MS = 250
@@ -31,7 +32,7 @@ class Receiver(Protocol):
 
     def assign(self, places: set[Place]) -> None: ...
     def revoke(self) -> None: ...
-    def deliver(self, place: Place, records: list[Any]) -> None: ...
+    def deliver(self, place: Place, records: Sequence[Any]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -48,11 +49,14 @@ class CarrierScheduler(DefaultSchedulingStrategy):
                 yield place, dataclasses.replace(fetched[-1], key=None, value=fetch, headers=())
 
 
-class ConsumerOnlyApp(faust.App):
-    class BootStrategy(faust.App.BootStrategy):
-        enable_kafka_producer = False  # outputs go through confluent-kafka, which confirms each one
-        enable_web = False
-        enable_sensors = False
+class ConsumerOnly(BootStrategy):
+    enable_kafka_producer = False  # outputs go through confluent-kafka, which confirms each one
+    enable_web = False
+    enable_sensors = False
+
+
+class ConsumerApp(faust.App):
+    BootStrategy = ConsumerOnly
 
 
 class FaustDriver:
@@ -61,7 +65,7 @@ class FaustDriver:
     def __init__(self, settings: Settings, receiver: Receiver) -> None:
         cluster = Cluster.of(settings)
         session = cluster.options.session_seconds
-        self.app: Any = ConsumerOnlyApp(
+        app: Any = ConsumerApp(
             worker_group(settings),
             broker=[f"kafka://{server}" for server in cluster.servers],
             broker_credentials=_credentials(cluster),
@@ -75,6 +79,7 @@ class FaustDriver:
             consumer_max_fetch_size=256 << 10,  # compressed, and for each partition
             ConsumerScheduler=CarrierScheduler,
             datadir=settings.home,
+            env_prefix="EXECPROOF_FAUST_",  # or a stray BROKER_URL would override these
             store="memory://",
             stream_buffer_maxsize=1,
             stream_recovery_delay=0,
@@ -84,8 +89,9 @@ class FaustDriver:
             topic_disable_leader=True,
             loop=asyncio.get_running_loop(),
         )
+        self.app: Any = app
         names = settings.topic("events"), settings.topic("seals")
-        topics = self.app.topic(*names, acks=False, key_serializer="raw", value_serializer="raw")
+        topics = app.topic(*names, acks=False, key_serializer="raw", value_serializer="raw")
 
         async def receive(fetches: Any) -> None:
             async for fetch in fetches:
@@ -99,12 +105,12 @@ class FaustDriver:
         async def revoked(*_: Any, **__: Any) -> None:
             await asyncio.to_thread(receiver.revoke)
 
-        self.app.agent(topics, name="execproof.receive")(receive)
-        self.app.on_partitions_assigned.connect(assigned, weak=False)
-        self.app.on_partitions_revoked.connect(revoked, weak=False)
-        self.app.finalize()
+        app.agent(topics, name="execproof.receive")(receive)
+        app.on_partitions_assigned.connect(assigned, weak=False)
+        app.on_partitions_revoked.connect(revoked, weak=False)
+        app.finalize()
         # A full buffer blocks the fetcher anyway. Pausing partitions as well makes it sleep for a second.
-        self.app.consumer.on_buffer_full = lambda _: None
+        app.consumer.on_buffer_full = lambda _: None
 
     @property
     def _consumer(self) -> Any:

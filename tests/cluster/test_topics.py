@@ -96,9 +96,7 @@ def test_a_reader_gets_exactly_the_range_asked_for(kafka):
         assert reader.extents("seals")[0] == range(5000)
         assert reader.extents("absent") == []
         for wanted in (range(10, 4500), range(3), range(4999, 5000)):
-            assert [int(m.value()) for batch in reader.read("seals", 0, wanted) for m in batch] == list(
-                wanted
-            )
+            assert [int(m.value) for batch in reader.read("seals", 0, wanted) for m in batch] == list(wanted)
 
 
 def test_a_broker_that_refuses_connections_is_reported_without_waiting(home, kafka):

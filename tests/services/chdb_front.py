@@ -1,7 +1,8 @@
 """For tests only: ClickHouse's HTTP interface in front of chDB, so that many processes share one engine.
 
 It covers what clickhouse-connect sends, and keeps a server's default limit on the size of a parameter.
-It has one account and no sessions, and it builds each result whole before sending it.
+The engine enforces each user's grants, but all users share one password. There are no sessions, and each
+result is built whole before it is sent.
 
     CHDB_PASSWORD=... python chdb_front.py FOLDER PORT [TLS_PORT CERTIFICATE KEY]
 """
@@ -18,6 +19,7 @@ from base64 import b64decode
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import chdb
@@ -29,6 +31,13 @@ from clickhouse_connect.driver.binding import format_str, quote_identifier
 MAX_FIELD_BYTES = 128 << 10  # http_max_field_value_size
 NOT_SETTINGS = CHDB_TRANSPORT_SETTINGS | {"query", "user", "password", "default_format"}
 INSERT = re.compile(rb"\s*(INSERT\s+INTO\s.*?)\sFORMAT\s+(\w+)[ \t]*\n?", re.IGNORECASE | re.DOTALL)
+CONFIG = """<clickhouse>
+  <access_control_path>{access}</access_control_path>
+  <access_control_improvements><allow_impersonate_user>1</allow_impersonate_user></access_control_improvements>
+  <users_config>{config}</users_config>
+  <profiles><default/></profiles>
+  <users><default><password/><profile>default</profile><access_management>1</access_management></default></users>
+</clickhouse>"""
 READERS = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "lz4": lz4.frame.open,
@@ -37,7 +46,7 @@ READERS = {
 }
 
 
-def execute(folder, statement, fields):
+def execute(folder, user, statement, fields):
     parameters = {name[6:]: value for name, value in fields.items() if name.startswith("param_")}
     settings = [
         f"{quote_identifier(name)} = {format_str(value)}"
@@ -46,6 +55,8 @@ def execute(folder, statement, fields):
     ]
     connection = chdb.connect(folder)
     try:
+        if user != "default":
+            connection.query(f"EXECUTE AS {quote_identifier(user)}")
         if "database" in fields:
             connection.query(f"USE {quote_identifier(fields['database'])}")
         if settings:
@@ -73,7 +84,8 @@ class Handler(BaseHTTPRequestHandler):
         fields, body = dict(parse_qsl(url.query, keep_blank_values=True)), self.read_body()
         if url.path == "/ping":
             return self.answer(200, b"Ok.\n")
-        if self.credentials(fields) != ("default", os.environ["CHDB_PASSWORD"]):
+        user, password = self.credentials(fields)
+        if password != os.environ["CHDB_PASSWORD"]:
             return self.fail(403, "Code: 516. DB::Exception: Authentication failed. (AUTHENTICATION_FAILED)")
         if self.headers.get_content_type() == "multipart/form-data":
             form = BytesParser().parsebytes(
@@ -87,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(500, "Code: 1000. HTML Form Exception: Field value too long")
         statement = b"\n".join(filter(None, [fields.get("query", "").encode(), body]))
         try:
-            result = execute(self.server.folder, statement, fields)
+            result = execute(self.server.folder, user, statement, fields)
         except RuntimeError as error:
             return self.fail(500, str(error))
         return self.answer(200, result)
@@ -138,7 +150,15 @@ def listen(folder, port):
     return server
 
 
+def configured(folder):
+    """A connection string for an engine that keeps users and grants, as a server does."""
+    config = folder.with_suffix(".xml")
+    config.write_text(CONFIG.format(config=config, access=folder.with_suffix(".access")))
+    return f"{folder}?config-file={config}"
+
+
 def main(folder, port, tls_port=None, certificate=None, key=None):
+    folder = configured(Path(folder))
     engine = chdb.connect(folder)  # held, so that the engine outlives each request's connection
     if tls_port:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,0 +1,43 @@
+"""`execproof rebuild`."""
+
+import sys
+
+from execproof.schemas.errors import InputError, Unavailable
+
+
+def rebuild() -> None:
+    """Fill the database, empty or restored from a backup, from Kafka's topics. Stop the workers first.
+
+    Exits with 3 if some sealed traces could not be restored because their records have expired.
+
+    Example: EXECPROOF_DATABASE=execproof_new execproof rebuild
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from execproof.schemas.reader import Reader
+    from execproof.schemas.settings import load_settings
+    from execproof.schemas.topics import count_workers
+    from execproof.streams.access import StoreAccess
+    from execproof.streams.rebuild import Rebuilder
+
+    settings = load_settings()
+    if workers := count_workers(settings):
+        raise InputError(f"stop the workers first: {workers} of them would write elsewhere meanwhile")
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with Reader(settings) as reader, StoreAccess.shared(settings) as access, access.use() as store, bar:
+        task = bar.add_task("Rebuilding", total=None)
+        rebuilt = Rebuilder(settings, store, reader).run(
+            lambda done, total: bar.update(task, completed=done, total=total)
+        )
+    print(f"Read {rebuilt.records:,} records into {store.name}; its log has {rebuilt.log_entries:,} entries.")
+    for origin, count in rebuilt.expired.items():
+        print(f"Expired: the first {count:,} records of {origin}.")
+    if not rebuilt.expired:
+        print("Nothing has expired.")
+    if rebuilt.left_to_workers:
+        print(f"{rebuilt.left_to_workers:,} newer records are left to the workers.")
+    if rebuilt.incomplete_traces:
+        print(f"{rebuilt.incomplete_traces:,} sealed traces lack events; `execproof verify` names them.")
+        if rebuilt.expired:
+            raise Unavailable("the topics no longer hold everything: restore a backup, then rebuild again")

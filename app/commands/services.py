@@ -1,0 +1,35 @@
+"""What runs in the background of `worker`, and of `serve` where there is no Kafka."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from execproof.streams.access import StoreAccess
+from execproof.streams.anchorer import Anchorer
+
+
+@contextmanager
+def duties(access: StoreAccess) -> Iterator[Callable[[], None]]:
+    """What one process does for the whole log: in a cluster, the worker that holds the seals partition."""
+    with ExitStack() as running:
+        anchorer = Anchorer(access.settings, access.use)
+        anchorer.start()
+        running.callback(anchorer.stop)
+        yield anchorer.hurry
+
+
+@contextmanager
+def embedded_services(access: StoreAccess) -> Iterator[threading.Thread | None]:
+    """Follow the spool and do the duties. Yields the following thread; with Kafka, workers do all this."""
+    if access.settings.kafka:
+        yield None
+        return
+    stop = threading.Event()
+    with duties(access) as access.on_critical:
+        follower = threading.Thread(target=access.keep_up, args=[stop], name="spool", daemon=True)
+        follower.start()
+        try:
+            yield follower
+        finally:
+            stop.set()
+            follower.join()

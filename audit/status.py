@@ -1,0 +1,128 @@
+"""What `execproof status` reports. One part being away never hides the others."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from execproof.schemas.errors import ExecproofError
+from execproof.schemas.keys import Keyring
+from execproof.schemas.settings import Settings
+from execproof.spool.reader import SpoolReader
+
+PATIENCE_SECONDS = 5
+LOW_DISK_BYTES = 1 << 30
+
+
+@dataclass
+class Check:
+    name: str
+    state: Literal["ok", "warning", "down", "alarm"]
+    detail: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def check_all(settings: Settings) -> list[Check]:
+    parts: dict[str, Callable[[Settings], Iterator[Check]]] = {
+        "spool": _spool,
+        "kafka": _kafka,
+        "schema registry": _registry,
+        "store": _store,
+        "anchors": _anchors,
+    }
+    checks: list[Check] = []
+    for name, part in parts.items():
+        try:
+            for check in part(settings):
+                checks.append(check)  # one by one, so that those before a failure are kept
+        except (ExecproofError, OSError) as error:
+            checks.append(Check(name, "down", str(error)))
+    return checks
+
+
+def _ago(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"{max(seconds, 0) / size:.0f} {name} ago"
+
+
+def _spool(settings: Settings) -> Iterator[Check]:
+    backlog = SpoolReader(settings.home / "spool", Keyring(settings.home).writer_key()).backlog()
+    free = shutil.disk_usage(settings.home).free
+    detail = f"{backlog:,} bytes wait in {settings.home / 'spool'}; {free / (1 << 30):,.1f} GiB free"
+    state: Any = "ok" if free > LOW_DISK_BYTES else "warning"
+    yield Check("spool", state, detail, {"backlog_bytes": backlog, "free_bytes": free})
+
+
+def _kafka(settings: Settings) -> Iterator[Check]:
+    if not settings.kafka:
+        return
+    from execproof.schemas.kafka import Cluster
+    from execproof.schemas.reader import Reader
+    from execproof.schemas.topics import count_workers
+
+    cluster = Cluster.of(settings)
+    with Reader(settings, PATIENCE_SECONDS) as reader:
+        extents = {name: reader.extents(name) for name in ("events", "seals")}
+        yield Check("kafka", "ok", f"{cluster} ({cluster.protocol})")
+        workers = count_workers(settings, PATIENCE_SECONDS)
+        detail = "the cluster cannot say how many run" if workers is None else f"{workers} running"
+        yield Check("workers", "warning" if workers == 0 else "ok", detail, {"count": workers})
+        lags = {}
+        for name, partitions in extents.items():
+            committed = reader.committed(name, len(partitions)) if partitions else []
+            lags[name] = [
+                max(held.stop - max(offset, held.start), 0)
+                for held, offset in zip(partitions, committed, strict=True)
+            ]
+    events, seals = sum(lags["events"]), sum(lags["seals"])
+    detail = f"{events:,} records of events and {seals:,} log entries wait for the workers"
+    yield Check("lag", "ok", detail, {"events": events, "seals": seals, "by_partition": lags["events"]})
+
+
+def _registry(settings: Settings) -> Iterator[Check]:
+    if settings.kafka and settings.schema_registry:
+        from execproof.schemas.registry import schema_id
+
+        yield Check("schema registry", "ok", f"the schema of events has id {schema_id(settings, 'events')}")
+
+
+def _store(settings: Settings) -> Iterator[Check]:
+    if settings.kafka and not settings.clickhouse:
+        yield Check("store", "ok", "not set here, as on an agent's host")
+        return
+    from execproof.streams.access import StoreAccess
+
+    with StoreAccess.shared(settings) as access, access.use() as store:
+        version = store.value("SELECT version()")
+        ((traces, events, unsealed),) = store.select(
+            "SELECT count(), sum(events), countIf(events > seal.1) FROM trace_rows FINAL WHERE events > 0"
+        )
+        rejected = store.value("SELECT count() FROM rejected_rows FINAL")
+        checkpoint = store.latest_checkpoint()
+    where = f"ClickHouse {version}" + ("" if settings.clickhouse else ", embedded")
+    detail = f"{where}: {events:,} events in {traces:,} traces, {unsealed:,} not yet sealed"
+    yield Check("store", "ok", detail, {"events": events, "traces": traces, "unsealed": unsealed})
+    detail = f"{rejected:,} records; see `execproof rejected list`" if rejected else "none"
+    yield Check("rejected", "warning" if rejected else "ok", detail, {"count": rejected})
+    if checkpoint:
+        age = time.time() - checkpoint.time / 1e6
+        detail = f"{checkpoint.size:,} entries, signed {_ago(age)}"
+        yield Check("log", "ok", detail, {"size": checkpoint.size, "age_seconds": round(age)})
+
+
+def _anchors(settings: Settings) -> Iterator[Check]:
+    from execproof.anchoring.anchors.registry import Registry
+
+    registry = Registry(settings.home)
+    anchors = registry.active()
+    if not anchors:
+        yield Check("anchors", "warning", "none, so checkpoints are only signed; see `execproof anchor add`")
+    for anchor in anchors:
+        status = registry.status(anchor.name)
+        age = round(time.time() - status.succeeded) if status.succeeded else None
+        detail = "never anchored" if age is None else f"{status.size:,} entries anchored {_ago(age)}"
+        state: Any = {"alarm": "alarm", "failing": "down"}.get(status.state, "ok")
+        detail += f"; {status.error}" if status.error else ""
+        yield Check(f"anchor {anchor.name}", state, detail, {"age_seconds": age, "size": status.size})

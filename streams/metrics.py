@@ -1,0 +1,16 @@
+"""What a worker counts, for Prometheus. No label holds anything that an agent or user said."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+RECORDS = Counter("execproof_records", "Kafka records processed, repeats included", ["topic"])
+EVENTS = Counter("execproof_events", "Events in the records processed, repeats included")
+VIOLATIONS = Counter("execproof_violations", "Violations published, repeats included", ["effect"])
+REJECTIONS = Counter("execproof_rejections", "Records rejected")
+ENTRIES = Counter("execproof_log_entries", "Seals and other entries sent to the log")
+FAILURES = Counter("execproof_retries", "Attempts that found Kafka, ClickHouse or the disk out of order")
+ASSIGNMENTS = Counter("execproof_assignments", "Times that the group gave this worker its partitions")
+LAG = Gauge("execproof_lag_records", "Records not yet processed", ["topic", "partition"])
+SPOOL = Gauge("execproof_spool_backlog_bytes", "Bytes that wait in this home's spool")
+ANCHOR_SUCCESS = Gauge("execproof_anchor_success_timestamp_seconds", "Latest receipt", ["anchor"])
+ANCHOR_FAILURES = Gauge("execproof_anchor_failures", "Failures since the latest receipt", ["anchor"])
+BATCH_SECONDS = Histogram("execproof_batch_seconds", "Time to process and store one batch", ["topic"])
