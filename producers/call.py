@@ -1,10 +1,13 @@
 """One tool call: decided and recorded before it runs, and its result judged before anyone sees it."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
+from execproof.policies.functions.unread import UNREAD
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, Step
 from execproof.producers.capture import capture
 from execproof.producers.content import encode
@@ -181,10 +184,12 @@ class Call:
     def _estimate(self) -> Any:
         cost = self.options.cost
         try:
-            return capture(cost(self._params) if callable(cost) else cost)
-        except Exception:  # a missing cost is doubt, which a budget denies
+            estimate = capture(cost(self._params) if callable(cost) else cost)
+            if type(estimate) in (int, float, Decimal) and math.isfinite(estimate):
+                return estimate
+        except Exception:
             log.exception("the cost of %s could not be estimated", self.tool)
-            return None
+        return {UNREAD: "the cost could not be estimated"}  # doubt, which a budget denies
 
     def _is_failure(self, result: Any) -> bool:
         try:

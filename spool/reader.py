@@ -138,8 +138,8 @@ def _writer_is_gone(file: BinaryIO) -> bool:
 def _cursor(path: Path, file: BinaryIO) -> int:
     header = file.read(frames.HEADER.size).ljust(frames.HEADER.size, b"\0")
     magic, cursor = frames.HEADER.unpack(header)
-    if magic != frames.MAGIC and magic.startswith(frames.MAGIC[:6]):
-        raise InputError(f"{path}: spool format {magic[6:].decode(errors='replace')} needs a newer release")
+    if magic != frames.MAGIC and magic.startswith(frames.MAGIC[:6]) and magic[6:].isdigit():
+        raise InputError(f"{path}: spool format {magic[6:].decode()} needs a newer release")
     # With a damaged header, reading from the top repeats events at worst.
     intact = magic == frames.MAGIC and frames.HEADER.size <= cursor <= os.fstat(file.fileno()).st_size
     return int(cursor) if intact else frames.HEADER.size

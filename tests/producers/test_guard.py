@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from execproof import Denied, Guard, InputError
 
 SHOP = files("execproof") / "demo_policies.yaml"
-CALLS = "SELECT kind, verdict, params, result FROM events WHERE kind IN ('action', 'observation') ORDER BY time, seq"
+CALLS = "SELECT kind, verdict, params, result FROM events WHERE tool != '' ORDER BY seq"
 
 
 @pytest.fixture
