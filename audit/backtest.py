@@ -28,8 +28,7 @@ from execproof.schemas.events import (
     BLOCKED,
     FAILED,
     IMPORTED,
-    OBSERVATION,
-    REQUIRE_APPROVAL,
+    OBSERVATION
 )
 from execproof.schemas.findings import BUILT_IN
 from execproof.schemas.stored import StoredEvent
@@ -69,7 +68,6 @@ class _Trace:
         self.attempted: set[str] = set()  # as it would have been
         self.succeeded: set[str] = set()
         self.running: dict[Any, tuple[Step, Decision] | None] = {}  # None if it would have been blocked
-        self.unheld: Counter[tuple[str, bytes]] = Counter()  # calls that would not have waited for approval
 
 
 def backtest(
@@ -160,10 +158,6 @@ class _Backtest:
 
     def _action(self, row: StoredEvent, trace: _Trace, writer: Writer, detail: Detail) -> None:
         event = row.event
-        same_call = (event.tool, event.content)
-        if detail.policy and detail.policy.approved and trace.unheld[same_call]:
-            trace.unheld[same_call] -= 1  # it was counted when it was first made
-            return
         judged = self._judge(row, trace, writer, detail)
         assert judged is not None
         step, decision = judged
@@ -173,7 +167,6 @@ class _Backtest:
             trace.attempted.add(event.tool)
             self._engine.ran(step, "attempted")
             if event.flags & BLOCKED:  # it never ran, and is taken to succeed
-                trace.unheld[same_call] += event.verdict == REQUIRE_APPROVAL
                 self._finish(trace, step, decision, True)
 
     def _finish(self, trace: _Trace, step: Step, decision: Decision, ok: bool) -> None:

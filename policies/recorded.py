@@ -30,7 +30,7 @@ class Detail(msgspec.Struct, gc=False):
     masked: list[dict[str, str]] | None = None
     instruction: int | msgspec.UnsetType | None = msgspec.UNSET
     cost: Any = None
-    approval: Any = None
+    approval: str | None = None
     finding: dict[str, str] | None = None
 
 
@@ -97,7 +97,6 @@ class RecordedTrace:
             if event.flags & BLOCKED:
                 writer.denied.add(detail.id)
             else:
-                writer.denied.discard(detail.id)  # it waited for approval under the same id
                 writer.running[detail.id] = event, detail
                 writer.attempted.add(tool)
                 self.attempted.add(tool)
@@ -107,12 +106,10 @@ class RecordedTrace:
                 if not event.flags & FAILED:
                     writer.succeeded.setdefault(tool, event.time)
                     self.succeeded.add(tool)
-        elif kind == events.INSTRUCTION:
-            writer.instructions[event.position] = event, detail
+        elif kind == events.INSTRUCTION and not event.flags & BLOCKED:
+            writer.instructions[event.position] = self._instruction = event, detail
             if len(writer.instructions) > _KEPT_INSTRUCTIONS:
                 del writer.instructions[next(iter(writer.instructions))]
-            if not event.flags & BLOCKED:
-                self._instruction = event, detail
         elif kind == events.START and writer.start is None:
             writer.start, writer.identity = (event, detail), None
 
@@ -138,12 +135,12 @@ class RecordedTrace:
 
         named = detail.instruction
         instruction = None
-        if isinstance(named, int):
+        if isinstance(named, int) and (named >= 0 or as_decided):  # below 0, another writer recorded it
             instruction = writer.instructions.get(named)
             step.last_instruction = UNKNOWN
         elif not as_decided:
             instruction = self._instruction
-            step.last_instruction = UNKNOWN if self.has_gap else None
+            step.last_instruction = UNKNOWN if self.has_gap or isinstance(named, int) else None
         elif named is msgspec.UNSET and stage != ACTION_STAGE:
             step.last_instruction = UNKNOWN
         if instruction is not None:
@@ -152,7 +149,7 @@ class RecordedTrace:
         return step, {root: entries for root, entries in masked.items() if entries}
 
     def _identify(self, writer: Writer) -> tuple[Any, Any]:
-        declared = content_of(writer.start[0]) if writer.start else UNKNOWN if writer.broken else {}
+        declared = (content_of(writer.start[0]) or {}) if writer.start else UNKNOWN if writer.broken else {}
         if not isinstance(declared, dict):
             writer.identity = UNKNOWN, UNKNOWN
             return writer.identity

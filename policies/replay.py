@@ -55,7 +55,7 @@ class TraceReplay:
         self._registered = registered
         self._trace = RecordedTrace()
         self._totals: TraceTotals | None = None
-        self._approvals: set[str] = set()  # granted and not yet used
+        self._approvals: set[tuple[str, str]] = set()  # id and tool, granted and not yet used
         self._found: dict[str, Finding] = {}
 
     def feed(self, event: Event, sets: Lookup, audit: Sequence[PolicySet] = ()) -> list[Finding]:
@@ -73,9 +73,7 @@ class TraceReplay:
         elif event.kind in STAGES:
             self._examine(event, detail, writer, sets, audit)
         elif event.kind == events.APPROVAL:
-            granted = content_of(event)
-            if isinstance(granted, dict) and granted.get("status") == "approved":
-                self._approvals.add(str(granted.get("id")))
+            self._take_approval(event, detail, sets)
         elif event.kind == events.NOTICE and detail.finding:
             name = detail.finding.get("policy_id", "notice")[:_MAX_TEXT].removeprefix(BUILT_IN)
             self._alert(BUILT_IN + name, detail.finding.get("reason", "")[:_MAX_TEXT])
@@ -143,7 +141,7 @@ class TraceReplay:
             # A masked or missing session hides whether the call had to be noted in its history.
             partial |= record.store_down and scope.step.session is UNKNOWN
             self.unevaluated = tuple(name for name in record.unevaluated if name in judgement.unknown)
-        if record.approved and not self._use_approval(detail):
+        if record.approved and not self._use_approval(event, detail):
             problem = problem or "the call claims an approval that the trace does not hold"
         if judgement.verdict != event.verdict and (event.verdict or event.kind != events.USAGE):
             problem = problem or f"the policies give {judgement.verdict}, not the recorded verdict"
@@ -162,8 +160,19 @@ class TraceReplay:
             decisive = name in judgement.deciders or writer.broken
             self._fire(policies, name, reason, event.verdict if event.flags & BLOCKED and decisive else "")
 
-    def _use_approval(self, detail: Detail) -> bool:
-        approval = str(detail.approval.get("id") if isinstance(detail.approval, dict) else detail.approval)
+    def _take_approval(self, event: Event, detail: Detail, sets: Lookup) -> None:
+        content = content_of(event)
+        status = content.get("status") if isinstance(content, dict) else None
+        if status == "approved":
+            self._approvals.add((str(content.get("id")), str(content.get("tool"))))
+        elif status == "pending" and detail.policy and (policies := sets(detail.policy.set)):
+            # A request breaks nothing yet; it is a finding only so that approvers are told of it.
+            for policy in filter(None, map(policies.policies.get, detail.policy.fired)):
+                if policy.effect == REQUIRE_APPROVAL and policy.votes and policy.form.on_violation:
+                    self._fire(policies, policy.id, "a call waits for approval")
+
+    def _use_approval(self, event: Event, detail: Detail) -> bool:
+        approval = (detail.approval or "", event.tool)
         granted = approval in self._approvals
         self._approvals.discard(approval)
         return granted

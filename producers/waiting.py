@@ -6,7 +6,7 @@ The request and the answer are `approval` events. The call is still one `action`
 from contextlib import suppress
 from typing import Any
 
-from execproof.policies.approvals import APPROVED, PENDING, Approval, ApprovalRefused, Approvals
+from execproof.policies.approvals import APPROVED, PENDING, REJECTED, Approval, ApprovalRefused, Approvals
 from execproof.policies.engine import Decision
 from execproof.producers.call import Call
 from execproof.producers.content import encode
@@ -66,7 +66,7 @@ class Wait:
         evidence = approval.evidence()
         params = call.snapshot()  # they may have been changed during the wait
         if evidence["status"] != APPROVED:
-            refusal = f"The request {'was rejected' if approval.approver else 'expired'}."
+            refusal = f"The request {'was rejected' if approval.status == REJECTED else 'expired'}."
         else:
             step, judged = call.step, call.step.params
             try:
