@@ -37,9 +37,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench:
+	@$(MAKE) --no-print-directory setup NEEDS='--all-extras --group dev --group bench'
 	$(BIN)/python benchmarks/run.py
 
 pins: $(BIN)/uv
 	echo uv | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-	  --all-extras --group dev pyproject.toml - --output-file constraints.txt
+	  --all-extras --group dev --group bench pyproject.toml - --output-file constraints.txt

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from execproof.producers.trace import Trace
     from execproof.schemas.errors import EvidenceError, ExecproofError, InputError, Unavailable
     from execproof.schemas.findings import Violation
+    from execproof.streams.subscriber import Subscription, violations
 
 __all__ = [
     "ApprovalPending",
@@ -19,10 +20,12 @@ __all__ = [
     "ExecproofError",
     "Guard",
     "InputError",
+    "Subscription",
     "ToolOptions",
     "Trace",
     "Unavailable",
     "Violation",
+    "violations",
 ]
 
 # Loaded on first use, so that a command or a verifier does not pay for the Guard.
@@ -33,6 +36,7 @@ _MODULES = {
     "producers.trace": ("Trace",),
     "schemas.errors": ("EvidenceError", "ExecproofError", "InputError", "Unavailable"),
     "schemas.findings": ("Violation",),
+    "streams.subscriber": ("Subscription", "violations"),
 }
 
 if not TYPE_CHECKING:

@@ -1,12 +1,13 @@
 """Settings, from the nearest `execproof.toml` and from `EXECPROOF_*` variables, which win."""
 
+import json
 import os
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from execproof.schemas.errors import InputError
 
@@ -33,6 +34,11 @@ class Settings(BaseModel):
     schema_registry: str | None = Field(None, repr=False)
     otlp: str | None = Field(None, repr=False)
     channels: dict[str, dict[str, str]] = Field(default_factory=dict, repr=False)
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _from_variable(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
 
     def topic(self, name: str) -> str:
         return f"{self.topic_prefix}.{name}"

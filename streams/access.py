@@ -88,12 +88,12 @@ class StoreAccess:
                 self._driver = driver
             yield self._driver
 
-    def catch_up(self, progress: Callable[[int], None] | None = None) -> None:
-        """Embedded: store the spool, seal every trace and sign a checkpoint. In a cluster, workers do."""
+    def catch_up(self, progress: Callable[[int], None] | None = None, *, seal: bool = True) -> None:
+        """Embedded: store the spool and seal every trace, or without `seal` the idle ones."""
         if self._turn:
             with self._driven() as driver:
                 driver.catch_up(progress)
-                driver.pipeline.seal_all()
+                driver.pipeline.seal_all() if seal else driver.pipeline.tick()
 
     def keep_up(self, stop: threading.Event) -> None:
         """Embedded: follow the spool and seal idle traces until `stop` is set."""
@@ -106,9 +106,7 @@ class StoreAccess:
             now = time.monotonic()
             try:
                 if spool.backlog() or now >= next_visit:
-                    with self._driven() as driver:
-                        driver.catch_up()
-                        driver.pipeline.tick()
+                    self.catch_up(seal=False)
                     next_visit = now + self.settings.idle_seconds
                 elif self._driver:
                     with self._driven() as driver:

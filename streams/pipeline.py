@@ -10,22 +10,24 @@ The driver moves its offset only after all four.
 
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from execproof.schemas.entries import Entry, Erasure, Statement, Tombstones
 from execproof.schemas.errors import EvidenceError
 from execproof.schemas.events import POLICY, START, Event, Run, identity_of, policy_digest
 from execproof.schemas.findings import Rejection, Violation
-from execproof.schemas.keys import Keyring
+from execproof.schemas.keys import Keyring, PublicKey
 from execproof.schemas.settings import Settings
 from execproof.schemas.stored import StoredEvent, TraceSummary
 from execproof.schemas.wire import encode_run
 from execproof.sinks.store import Store
 from execproof.streams.auditor import Auditor
-from execproof.streams.core import TraceState, check_run, violations_of
+from execproof.streams.core import Judge, TraceState, check_run, violations_of
 from execproof.streams.log import read_erasures
 
 REFRESH_SECONDS = 1.0  # how stale a worker's keys, policies and tombstones may be
@@ -42,6 +44,16 @@ class Outputs(Protocol):
     def entries(self, entries: Sequence[Entry]) -> None: ...
 
     def rejections(self, rejections: Sequence[Rejection]) -> None: ...
+
+
+class Audits(Protocol):
+    digests: tuple[str, ...]
+
+    def refresh(self) -> None: ...
+
+    def learn(self, texts: dict[str, str]) -> None: ...
+
+    def judge(self, trace_id: str) -> Judge: ...
 
 
 @dataclass
@@ -62,7 +74,8 @@ class Pipeline:
         store: Store,
         outputs: Outputs,
         partition: int = 0,
-        auditor: Auditor | None = None,
+        auditor: Audits | None = None,
+        writer_keys: Callable[[], Mapping[str, PublicKey]] | None = None,
     ) -> None:
         self.capacity = CACHED_EVENTS  # a driver with several pipelines divides it among them
         self._settings = settings
@@ -71,6 +84,7 @@ class Pipeline:
         self._partition = partition
         self._auditor = auditor or Auditor(settings, store)
         self._keyring = Keyring(settings.home)
+        self._accepted_writers = writer_keys or self._keyring.accepted_writers
         self._tombstones = Tombstones()
         self._erasures_read_to = 0
         self._refreshed = -REFRESH_SECONDS
@@ -141,7 +155,7 @@ class Pipeline:
         now = time.monotonic()
         if now - self._refreshed < REFRESH_SECONDS:
             return
-        self._writer_keys = self._keyring.accepted_writers()
+        self._writer_keys = self._accepted_writers()
         self._log_key = self._keyring.log_key()
         self._auditor.refresh()
         size = self._store.log_size()
@@ -164,7 +178,7 @@ class Pipeline:
                 work.rejections.append(item)
                 continue
             if item.key_id not in self._writer_keys and not work.rejections:
-                self._writer_keys = self._keyring.accepted_writers()  # it may have been enrolled just now
+                self._writer_keys = self._accepted_writers()  # it may have been enrolled just now
             try:
                 hashes = check_run(item, self._writer_keys)
             except EvidenceError as error:
@@ -181,8 +195,10 @@ class Pipeline:
     def _reject(self, run: Run, error: EvidenceError, work: _Work) -> None:
         first = run.events[0] if run.events else None
         trace_id = first.trace_id[:16].hex() if first else ""
-        record = encode_run(run) if first and not self._tombstones.cover(first) else b""
-        work.rejections.append(Rejection.of(str(error), f"partition {self._partition}", record, trace_id))
+        record = encode_run(run) if first else b""
+        rejection = Rejection.of(str(error), f"partition {self._partition}", record, trace_id)
+        erased = first and self._tombstones.cover(first)
+        work.rejections.append(replace(rejection, record=b"") if erased else rejection)
 
     def _load(self, trace_ids: Collection[bytes], work: _Work) -> None:
         missing = [trace_id.hex() for trace_id in trace_ids if trace_id not in self._traces]
