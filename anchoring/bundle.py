@@ -52,7 +52,9 @@ def verify_bundle(text: str, trust: Trust, since: Checkpoint | None = None) -> V
         raise EvidenceError(verified.forged[0])
     signer = _signer(document, exporter, trust)  # last, so that a changed event is named first
     if signer is None:
-        raise EvidenceError("the bundle is not as a trusted log key exported it: a part was removed or changed")
+        raise EvidenceError(
+            "the bundle is not as a trusted log key exported it: a part was removed or changed"
+        )
     if since:
         _check_since(verified, since)
     _check_revocations(verified, signer, trust)
@@ -64,7 +66,9 @@ def read_since(path: Path, trust: Trust) -> Checkpoint:
     text = read_document(path, MAX_BUNDLE_BYTES).strip() + "\n"
     try:
         if text.startswith("{"):
-            text = from_document({k: v for k, v in _parse(text).items() if k != "exporter"}).checkpoints[0].note
+            text = (
+                from_document({k: v for k, v in _parse(text).items() if k != "exporter"}).checkpoints[0].note
+            )
         return verify_checkpoint(text, trust.origin, trust.keys_of(LOG).values())
     except (InputError, IndexError):
         raise InputError(f"{path}: neither a checkpoint nor a bundle") from None
@@ -123,13 +127,17 @@ def _check_since(verified: Verified, since: Checkpoint) -> None:
             " is older, or the log was rolled back. Ask for a new export, made with --since"
         )
     if since.size and not same_size:
-        raise Unavailable(f"the bundle has no proof from size {since.size}; ask for an export made with --since")
+        raise Unavailable(
+            f"the bundle has no proof from size {since.size}; ask for an export made with --since"
+        )
 
 
 def _check_revocations(verified: Verified, signer: str, trust: Trust) -> None:
     """Whoever stole a log key can sign a whole other log, so something else must vouch for this one."""
     revoked = {key.id: key.revoked for key in trust.keys if key.role == LOG and key.revoked}
-    if signer in revoked and not any(one.time and one.time < revoked[signer] for one in verified.attestations):
+    if signer in revoked and not any(
+        one.time and one.time < revoked[signer] for one in verified.attestations
+    ):
         raise Unavailable(
             f"the bundle was exported with log key {signer}, which is revoked, and no anchor dates it"
             " before that. Ask for a new export"

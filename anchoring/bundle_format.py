@@ -139,7 +139,9 @@ def from_document(document: dict[str, Any]) -> Evidence:
     except (ValueError, OverflowError, msgspec.ValidationError) as error:
         problem = str(error) if len(str(error)) < 300 else f"{str(error)[:150]}...{str(error)[-100:]}"
         event = _PLACE.search(problem)
-        raise EvidenceError(f"{f'event {event[1]}' if event else 'the bundle'} is malformed: {problem}") from None
+        raise EvidenceError(
+            f"{f'event {event[1]}' if event else 'the bundle'} is malformed: {problem}"
+        ) from None
     return Evidence(list(map(_read_trace, bundle.traces)), bundle.policies, entries, checkpoints, period)
 
 

@@ -163,7 +163,9 @@ class TraceCheck:
             raise self.fault(first.seq, "no writer signed it")
         until = key.until
         if until is not None and not any(at < until and seal.size > last.seq for at, seal in self._seals):
-            raise self.fault(first.seq, f"it is signed by key {key.id}, and was not sealed before its revocation")
+            raise self.fault(
+                first.seq, f"it is signed by key {key.id}, and was not sealed before its revocation"
+            )
         self.chains.recovered |= signed.recovered
 
     def _accept(self, row: StoredEvent, event_hash: bytes) -> CheckedEvent:

@@ -42,12 +42,16 @@ class Copies(NamedTuple):
 
 
 def read_summaries(store: Store, where: str, limit: int, **parameters: Any) -> list[Summary]:
-    columns = "toUnixTimestamp64Micro(started), agent, user_id, session, events, seal.1, seal.2, seal.3, seal.4"
+    columns = (
+        "toUnixTimestamp64Micro(started), agent, user_id, session, events, seal.1, seal.2, seal.3, seal.4"
+    )
     sql = f"SELECT trace_id, {columns} FROM trace_rows FINAL WHERE {where} ORDER BY trace_id LIMIT {limit:d}"
     return [Summary(*row) for row in store.select(sql, **parameters)]
 
 
-def read_violations(store: Store, where: str, limit: int | None, **parameters: Any) -> Sequence[Sequence[Any]]:
+def read_violations(
+    store: Store, where: str, limit: int | None, **parameters: Any
+) -> Sequence[Sequence[Any]]:
     columns = ", ".join("toUnixTimestamp64Micro(time)" if name == "time" else name for name in _VIOLATION)
     sql = f"SELECT {columns} FROM violation_rows FINAL WHERE {where} ORDER BY time, id"
     return store.select(sql + (f" LIMIT {limit:d}" if limit else ""), **parameters)
@@ -126,11 +130,16 @@ class ColumnCheck:
             claimed = dict(zip(_VIOLATION, stored, strict=True))
             policy, identity = claimed["policy_id"], (claimed["user_id"], claimed["session"])
             if policy not in due:
-                raise self._check.fault(row.seq, f"it has a violation row of {policy[:100]} that no worker found")
+                raise self._check.fault(
+                    row.seq, f"it has a violation row of {policy[:100]} that no worker found"
+                )
             violation = Violation.of(
                 due.pop(policy), row.event, row.seq, *(identity if identity in allowed else allowed[0])
             )
-            signed = msgspec.structs.asdict(violation) | {"time": row.event.time, "notify": list(violation.notify)}
+            signed = msgspec.structs.asdict(violation) | {
+                "time": row.event.time,
+                "notify": list(violation.notify),
+            }
             if changed := [name for name in _VIOLATION if claimed[name] != signed[name]]:
                 problem = f"in its violation row of {policy}, the column {changed[0]} is not what was signed"
                 raise self._check.fault(row.seq, problem)

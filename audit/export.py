@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from itertools import groupby
 
-from execproof.anchoring.anchors.receipts import check_receipt
 from execproof.anchoring.bundle import write_bundle
 from execproof.anchoring.checkpoint import Checkpoint
 from execproof.anchoring.evidence import (
@@ -22,9 +21,9 @@ from execproof.anchoring.trust import Trust, authentic
 from execproof.audit.log_check import attest, check_since
 from execproof.audit.traces import find_trace
 from execproof.schemas.entries import Erasure, Notice, Seal
-from execproof.schemas.errors import EvidenceError, InputError, Unavailable
+from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.keys import LOG, Keyring
-from execproof.schemas.stored import LogRow, StoredEvent, StoredReceipt
+from execproof.schemas.stored import LogRow, StoredEvent
 from execproof.sinks.store import IDS_A_QUERY, Store, in_pages
 from execproof.streams.anchorer import anchor_for_export
 from execproof.streams.logged import GRACE_SECONDS, log_and_wait, wait_until
@@ -60,7 +59,9 @@ def trace_evidence(
     _anchor(store)
     evidence = sealed_evidence(store, trace.trace_id, since)
     if evidence is None:
-        raise Unavailable(f"trace {trace.trace_id} is not yet sealed under a checkpoint; is a worker running?")
+        raise Unavailable(
+            f"trace {trace.trace_id} is not yet sealed under a checkpoint; is a worker running?"
+        )
     if only is not None:
         _withhold(evidence, only)
     return evidence
@@ -139,7 +140,9 @@ class _Gatherer:
         return Evidence(traces, policies, self._entries(), self._checkpoints(last, since))
 
     def _add_erasures(self, erased: list[StoredEvent]) -> None:
-        newest = {row.event.trace_id.hex(): row.event.time for row in sorted(erased, key=lambda r: r.event.time)}
+        newest = {
+            row.event.trace_id.hex(): row.event.time for row in sorted(erased, key=lambda r: r.event.time)
+        }
         if not newest:
             return
         # An erasure may be newer than the checkpoint that was read before the events.
@@ -179,7 +182,9 @@ class _Gatherer:
         """The newest, and for each anchor the first that covers `last`, which gives the earliest time."""
         store = self._store
         notes: dict[tuple[int, str], list[bytes]] = {(self.size, self._note): []}
-        firsts = "SELECT anchor, min(size) FROM receipt_rows WHERE size BETWEEN {low:UInt64} AND {high:UInt64}"
+        firsts = (
+            "SELECT anchor, min(size) FROM receipt_rows WHERE size BETWEEN {low:UInt64} AND {high:UInt64}"
+        )
         for anchor, size in store.select(f"{firsts} GROUP BY 1 ORDER BY 1", low=last + 1, high=self.size):
             (receipt,) = store.receipts("anchor = {a:String} AND size = {s:UInt64}", 1, a=anchor, s=size)
             note, _ = attest(receipt, self._notes(size), self._trust)

@@ -48,7 +48,9 @@ class LogCheck:
         self._check_checkpoints({0: tree.root()})
         while tree.size < size:
             start, stop = tree.size, min(tree.size + PAGE, size)
-            rows = self._store.log_rows("idx >= {start:UInt64} AND idx < {stop:UInt64}", start=start, stop=stop)
+            rows = self._store.log_rows(
+                "idx >= {start:UInt64} AND idx < {stop:UInt64}", start=start, stop=stop
+            )
             signed = self._signed_sizes(start, stop)
             roots = {}
             for row in rows:

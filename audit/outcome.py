@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Line = tuple[str, str]  # a label and its text
 
 LEVELS = {
-    Level.SIGNED: "Only the operator's keys vouch for the record. Whoever holds them could have rewritten it.",
+    Level.SIGNED: "Only the operator's keys vouch for it, so the operator could have rewritten it.",
     Level.TIMESTAMPED: "An outside authority saw the record at the time given. A rollback would not show.",
     Level.WITNESSED: "An outside party holds the log's state, so a rollback or a fork would show.",
 }
@@ -43,10 +43,16 @@ def describe_bundle(verified: Verified) -> tuple[str, list[Line]]:
     violations = sum(len(checked.row.findings) for checked in events)
     lines = []
     if period := verified.period:
-        lines.append(("period", f"{moment(period.start)} to {moment(period.end)}; no trace sealed in it is left out"))
+        lines.append(
+            ("period", f"{moment(period.start)} to {moment(period.end)}; no trace sealed in it is left out")
+        )
     else:
-        lines.append(("sealed", f"{moment(traces[0].entry.logged)}, as entry {traces[0].entry.at} of the log"))
-    lines.append(("log", f"{verified.checkpoint.origin}, {counted(verified.checkpoint.size, 'entry', 'entries')}"))
+        lines.append(
+            ("sealed", f"{moment(traces[0].entry.logged)}, as entry {traces[0].entry.at} of the log")
+        )
+    lines.append(
+        ("log", f"{verified.checkpoint.origin}, {counted(verified.checkpoint.size, 'entry', 'entries')}")
+    )
     lines += _verdicts(Counter(checked.outcome for checked in events))
     for trace in traces:
         if trace.withheld:
@@ -66,10 +72,9 @@ def describe_store(report: "StoreReport") -> tuple[str, list[Line]]:
     if forged := report.outcomes[MISMATCH]:
         lines.append(("FORGED", f"{counted(forged, 'verdict')}; see the violations of {VERDICT_MISMATCH}"))
         lines += [("", problem) for problem in report.forged]
-    if report.counter_changes:
-        unknown = f"; {report.counters_unknown:,} follow one that is missing or erased"
-        added = f"{counted(report.counter_changes, 'change')} add up"
-        lines.append(("counters", added + (unknown if report.counters_unknown else "")))
+    if report.totals:
+        gaps = f"; {report.total_gaps:,} follow a missing or erased addition" if report.total_gaps else ""
+        lines.append(("counters", f"{counted(report.totals, 'recorded total')}, adding up{gaps}"))
     if report.erasures:
         erasures = counted(report.erasures, "logged erasure")
         lines.append(("erased", f"{counted(report.erased, 'body', 'bodies')}, under {erasures}"))

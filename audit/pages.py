@@ -31,7 +31,9 @@ def violations(store: Store) -> Iterator[Sequence[Sequence[Any]]]:
 
 
 def policies(store: Store) -> Iterator[tuple[str, str]]:
-    query = f"SELECT digest, text FROM policy_rows FINAL WHERE digest > {{d:String}} ORDER BY 1 LIMIT {_POLICIES}"
+    query = (
+        f"SELECT digest, text FROM policy_rows FINAL WHERE digest > {{d:String}} ORDER BY 1 LIMIT {_POLICIES}"
+    )
     after = ""
     while page := store.select(query, d=after):
         yield from ((digest, text) for digest, text in page)
@@ -40,8 +42,10 @@ def policies(store: Store) -> Iterator[tuple[str, str]]:
 
 def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent]:
     where, after = "1", dict[str, Any]()
-    weigh = "SELECT length(content) + length(detail) FROM event_rows FINAL WHERE {} ORDER BY started, trace_id, seq"
-    while sizes := store.select(f"{weigh.replace('{}', where)} LIMIT {ROWS}", **after):
+    weights = "SELECT length(content) + length(detail) FROM event_rows FINAL"
+    while sizes := store.select(
+        f"{weights} WHERE {where} ORDER BY started, trace_id, seq LIMIT {ROWS}", **after
+    ):
         fitting = bisect_right(list(accumulate(row[0] for row in sizes)), BYTES)
         page = store.events(where, max(fitting, 1), **after)
         if not page:

@@ -56,8 +56,12 @@ def check_stored_trace(store: Store, trace_id: str, trust: Trust) -> tuple[Trace
     rows = store.events(mine, id=trace_id)
     tombstones = Tombstones()
     read_tombstones(store, trust, tombstones)
-    check = TraceCheck(trace_id, seals, Grounds(trust.keys_of(WRITER), tombstones, policy_lookup(store.policy_text)))
-    return check, list(ColumnCheck(check, copies, tombstones).events(rows, seals, latest.size if latest else 0))
+    check = TraceCheck(
+        trace_id, seals, Grounds(trust.keys_of(WRITER), tombstones, policy_lookup(store.policy_text))
+    )
+    return check, list(
+        ColumnCheck(check, copies, tombstones).events(rows, seals, latest.size if latest else 0)
+    )
 
 
 def read_tombstones(store: Store, trust: Trust, tombstones: Tombstones, start: int = 0) -> None:

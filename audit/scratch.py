@@ -20,18 +20,18 @@ class Scratch:
     """Add everything, call `index`, then `take` each trace."""
 
     def __init__(self) -> None:
-        self.db = sqlite3.connect("")  # SQLite unlinks the file as soon as it opens it
-        self.db.executescript(
+        self._db = sqlite3.connect("")  # SQLite unlinks the file as soon as it opens it
+        self._db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -32768;"
             "CREATE TABLE items (trace TEXT, kind INTEGER, value BLOB);"
             "CREATE TABLE taken (trace TEXT PRIMARY KEY) WITHOUT ROWID;"
         )
 
     def close(self) -> None:
-        self.db.close()
+        self._db.close()
 
     def _add(self, items: Iterable[tuple[str, int, bytes]]) -> None:
-        self.db.executemany("INSERT INTO items VALUES (?, ?, ?)", items)
+        self._db.executemany("INSERT INTO items VALUES (?, ?, ?)", items)
 
     def add_summaries(self, summaries: Iterable[Summary]) -> None:
         self._add((summary.trace_id, _SUMMARY, _pack(summary)) for summary in summaries)
@@ -43,17 +43,17 @@ class Scratch:
         self._add((row[1], _VIOLATION, _pack(row)) for row in rows)
 
     def index(self) -> None:
-        self.db.execute("CREATE INDEX by_trace ON items (trace)")
+        self._db.execute("CREATE INDEX by_trace ON items (trace)")
 
     def take(self, trace_id: str) -> tuple[list[tuple[int, Seal]], Copies] | None:
         """None if this trace was taken before."""
-        if not self.db.execute("INSERT OR IGNORE INTO taken VALUES (?)", (trace_id,)).rowcount:
+        if not self._db.execute("INSERT OR IGNORE INTO taken VALUES (?)", (trace_id,)).rowcount:
             return None
         return self.read(trace_id)
 
     def read(self, trace_id: str) -> tuple[list[tuple[int, Seal]], Copies]:
         summary, seals, violations = None, [], []
-        for kind, value in self.db.execute("SELECT kind, value FROM items WHERE trace = ?", (trace_id,)):
+        for kind, value in self._db.execute("SELECT kind, value FROM items WHERE trace = ?", (trace_id,)):
             if kind == _SUMMARY:
                 summary = _summary(value)
             elif kind == _SEAL:
@@ -64,4 +64,4 @@ class Scratch:
 
     def untaken(self) -> Iterator[str]:
         query = "SELECT DISTINCT trace FROM items WHERE trace NOT IN (SELECT trace FROM taken)"
-        return (row[0] for row in self.db.execute(query))
+        return (row[0] for row in self._db.execute(query))

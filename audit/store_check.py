@@ -18,10 +18,11 @@ from execproof.anchoring.trace_check import Grounds, TraceCheck, check_policy_te
 from execproof.anchoring.trust import Trust
 from execproof.audit import pages
 from execproof.audit.columns import ColumnCheck, Copies, check_views
-from execproof.audit.counter_check import CounterCheck
 from execproof.audit.log_check import Covered, LogCheck, check_since
 from execproof.audit.proofs import check_stored_trace, read_tombstones
 from execproof.audit.scratch import Scratch
+from execproof.policies.replay import MISMATCH
+from execproof.policies.totals import CounterTotals
 from execproof.schemas.entries import Erasure, Seal, Tombstones
 from execproof.schemas.errors import EvidenceError, Unavailable
 from execproof.schemas.keys import WRITER
@@ -48,8 +49,8 @@ class StoreReport:
     unerased: int = 0  # bodies that a logged erasure has yet to remove
     strays: int = 0
     checkpoints: int = 0
-    counter_changes: int = 0
-    counters_unknown: int = 0
+    totals: int = 0  # of counters, as events recorded them
+    total_gaps: int = 0  # totals that follow an addition which is erased or was never recorded
     outcomes: Counter[str] = field(default_factory=Counter)  # of verdicts
     faults: Counter[str] = field(default_factory=Counter)  # traces with a gap, a fork and so on
     forged: list[str] = field(default_factory=list)  # the first few; each is on record as a violation
@@ -101,9 +102,8 @@ class _StoreCheck:
         self._scratch = scratch
         self._progress = progress
         self._tombstones = Tombstones()
-        self._user_erasures: list[int] = []
         self._sets = policy_lookup(store.policy_text)
-        self._counters = CounterCheck(scratch.db, self._sets)
+        self._counters = CounterTotals(self._sets)
         self._done = self._total = self._erasures_read_to = 0
 
     def run(self, since: Checkpoint | None, ask_anchors: bool) -> None:
@@ -150,7 +150,6 @@ class _StoreCheck:
             elif isinstance(statement, Erasure):
                 add_tombstone(self._tombstones, row.index, statement)
                 self.report.erasures += 1
-                self._user_erasures += [statement.time] if statement.subject else []
             elif statement is None:
                 self.report.strays += 1
             self._advance(1)
@@ -173,9 +172,9 @@ class _StoreCheck:
             seals, _ = scratch.read(trace_id)
             held = f"the log's entry {seals[0][0]} seals it" if seals else "the views show it"
             self._fail(f"trace {trace_id[:64]}: all its events are missing, though {held}")
-        for problem in self._counters.problems(sorted(self._user_erasures)):
-            self._fail(problem)
-        report.counter_changes, report.counters_unknown = self._counters.changes, self._counters.unknown
+        for wrong in self._counters.discrepancies():
+            self._fail(f"trace {wrong.trace_id}, event {wrong.seq}: counter {wrong.counter}: {wrong.reason}")
+        report.totals, report.total_gaps = self._counters.checked, self._counters.gaps
 
     def _check_trace(
         self, trace_id: str, rows: Iterable[StoredEvent], seals: Sequence[tuple[int, Seal]], copies: Copies
@@ -184,9 +183,9 @@ class _StoreCheck:
         check = TraceCheck(trace_id, seals, self._grounds)
         columns = ColumnCheck(check, copies, self._tombstones)
         try:
-            for checked in columns.events(rows, seals, report.size):
-                if checked.row.event.detail:
-                    self._counters.note(checked)
+            for row, _, outcome in columns.events(rows, seals, report.size):
+                if outcome != MISMATCH:  # that one is on record already
+                    self._counters.add(row.event, row.seq)
         except EvidenceError as error:
             rechecked = self._recheck(trace_id, copies)
             if rechecked is None:

@@ -33,7 +33,9 @@ def verify(
     require: Annotated[Required, typer.Option(case_sensitive=False, help="Fail below this level.")] = (
         Required.SIGNED
     ),
-    save: Annotated[Path | None, typer.Option(help="Write the verified checkpoint, for a later --since.")] = None,
+    save: Annotated[
+        Path | None, typer.Option(help="Write the verified checkpoint, for a later --since.")
+    ] = None,
     offline: Annotated[bool, typer.Option("--offline", help="Do not read the store's anchors back.")] = False,
 ) -> None:
     """Check a bundle offline, or the whole store.
