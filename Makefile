@@ -37,10 +37,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench:
-	@$(MAKE) --no-print-directory setup NEEDS='--all-extras --group dev --group bench'
-	$(BIN)/python benchmarks/run.py
+# The peers hold some libraries back, so they get an environment of their own.
+bench: $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/bench
+	$(BIN)/uv pip install --quiet --python .venv/bench --compile-bytecode --reinstall-package execproof \
+	  --requirement pyproject.toml --all-extras --group dev --group bench .
+	.venv/bench/bin/python benchmarks/run.py $(ONLY)
 
 pins: $(BIN)/uv
 	echo uv | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-	  --all-extras --group dev --group bench pyproject.toml - --output-file constraints.txt
+	  --all-extras --group dev pyproject.toml - --output-file constraints.txt
