@@ -201,6 +201,8 @@ def export(
     settings, registry = _open()
     with current_store(settings) as store:
         statuses = {} if size else anchor_for_export(settings, lambda: nullcontext(store))
+        # A busy log has moved on by now, to a checkpoint that has no receipt yet.
+        size = size or max((status.size for status in statuses.values() if not status.error), default=0)
         found = store.checkpoints("size = {size:UInt64}" if size else "1", 1, size=size)
         if not found:
             raise InputError(f"there is no checkpoint of size {size}" if size else "the log is empty")

@@ -170,6 +170,14 @@ def test_an_export_does_not_wait_for_a_hung_anchor(site, monkeypatch):
     assert anchorer.anchor_for_export(site.settings, site.access.use)["hung"].error == "no answer in 0.3 s"
 
 
+def test_a_busy_log_exports_the_checkpoint_that_was_stamped(site):
+    tsa = site.authority("tsa")
+    answer = tsa.reply
+    tsa.reply = lambda query: site.grow() or answer(query)
+    site.grow()
+    assert re.search(r"of size 1\.\ntsa: openssl", run("export", "--out", "anchored"))
+
+
 def test_a_checkpoint_planted_in_the_store_is_never_anchored(site):
     tsa = site.authority("tsa")
     site.grow()

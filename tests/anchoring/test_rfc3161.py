@@ -20,9 +20,8 @@ from execproof.schemas.keys import SigningKey
 
 
 @pytest.fixture
-def tsa(tmp_path):
-    with TimeStampAuthority(tmp_path / "tsa") as started:
-        yield started
+def tsa(authority):
+    return authority
 
 
 def load(path):

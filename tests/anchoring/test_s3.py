@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -23,7 +24,9 @@ def server(tmp_path_factory):
             patch.setenv(name, value)
         with seaweedfs(tmp_path_factory.mktemp("weed")) as started:
             started.client.create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
-            started.client.put_object(Bucket="locked", Key="first", Body=b"-")  # waits 15 s for a volume
+            for key in "abc":  # one of a new server's first writes stalls for about 15 s
+                started.client.put_object(Bucket="locked", Key=f"warm/{key}", Body=bytes(200))
+                time.sleep(0.3)
             yield started
 
 
