@@ -15,7 +15,6 @@ def schema_id(settings: Settings, name: str) -> int | None:
     if not settings.schema_registry:
         return None
     try:
-        import httpx
         from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
         from confluent_kafka.schema_registry.error import SchemaRegistryError
     except ImportError:
@@ -31,7 +30,7 @@ def schema_id(settings: Settings, name: str) -> int | None:
                 if error.http_status_code != 404:
                     raise
             return int(client.register_schema(subject, schema))
-    except (SchemaRegistryError, httpx.HTTPError, OSError) as error:
+    except Exception as error:  # the client lets out the errors of whichever HTTP library it found
         raise Unavailable(f"schema registry at {config['url']}, subject {subject}: {error}") from None
 
 

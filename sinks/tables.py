@@ -1,5 +1,6 @@
 """The database's tables and views, and bringing a database up to this release's version."""
 
+import re
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 # Version N is reached by running the Nth file. Every statement may safely run twice.
 MIGRATIONS = ("1-tables.sql",)
+_VERSIONS = """CREATE TABLE IF NOT EXISTS schema_versions (version UInt32)
+    ENGINE = ReplacingMergeTree ORDER BY version"""
 
 
 def _has(flag: int) -> str:
@@ -45,6 +48,16 @@ def view_query(name: str, database: str) -> str:
     return VIEWS[name].format(database=database)
 
 
+def statements(version: int, database: str, replicated: bool) -> list[str]:
+    """What brings a database from that version to the latest."""
+    scripts = [(files("execproof.sinks") / "sql" / name).read_text("utf-8") for name in MIGRATIONS[version:]]
+    tables = [statement for script in (*scripts, _VERSIONS) for statement in script.split(";\n")]
+    if replicated:  # a Replicated database supplies each table's Keeper path and replica name
+        tables = [re.sub(r"ENGINE = (\w*MergeTree)", r"ENGINE = Replicated\1", table) for table in tables]
+    views = [f"CREATE OR REPLACE VIEW {name} AS {view_query(name, database)}" for name in VIEWS]
+    return list(filter(str.strip, tables + views))
+
+
 def migrate(database: "Database") -> None:
     """Needs the right to create tables only where there is something to do."""
     version = 0
@@ -54,14 +67,6 @@ def migrate(database: "Database") -> None:
         raise InputError(f"database {database.name} has version {version}, which needs a newer release")
     if version == len(MIGRATIONS):
         return
-    for name in MIGRATIONS[version:]:
-        script = (files("execproof.sinks") / "sql" / name).read_text("utf-8")
-        for statement in filter(str.strip, script.split(";\n")):
-            database.command(statement)
-    for name in VIEWS:
-        database.command(f"CREATE OR REPLACE VIEW {name} AS {view_query(name, database.name)}")
-    database.command(
-        "CREATE TABLE IF NOT EXISTS schema_versions (version UInt32)"
-        " ENGINE = ReplacingMergeTree ORDER BY version"
-    )
+    for statement in statements(version, database.name, database.replicated):
+        database.command(statement)
     database.insert("schema_versions", ["version"], [len(MIGRATIONS)])

@@ -18,17 +18,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from services.authority import TimeStampAuthority
-from services.clickhouse import SERVER_VARIABLE, best_clickhouse
+from services.clickhouse import SERVER_VARIABLE, Front, best_clickhouse
 from services.kafka import best_broker
 
 
 @contextmanager
-def running_stack(clickhouse_url=None):
+def running_stack(clickhouse_url=None, own_clickhouse=False):
     """Yields `folder`, `broker`, `clickhouse`, `authority` and the `variables` that point at them."""
     with ExitStack() as started:
         folder = Path(started.enter_context(tempfile.TemporaryDirectory(prefix="execproof-stack-")))
         broker = started.enter_context(best_broker(folder / "kafka"))
-        clickhouse = started.enter_context(best_clickhouse(folder / "clickhouse", clickhouse_url))
+        place = folder / "clickhouse"
+        clickhouse = Front(place) if own_clickhouse else best_clickhouse(place, clickhouse_url)
+        started.enter_context(clickhouse)
         authority = started.enter_context(TimeStampAuthority(folder / "authority"))
         variables = {
             "EXECPROOF_HOME": str(folder / "home"),
