@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     @property
     def meaning(self) -> str:
         if self.error:
-            return str(self.error)
+            return str(self.error).removeprefix(f"anchor {self.anchor}: ")
         if not self.size:
             return "It holds no checkpoint of this log yet."
         agreement = f"What it holds now agrees with the log's first {self.size} entries"
