@@ -49,7 +49,7 @@ _EXTRAS = {
         "scipy",
         "standardwebhooks",
     ),
-    "gateway": ("fastapi", "opentelemetry", "starlette", "uvicorn"),
+    "gateway": ("cachetools", "fastapi", "opentelemetry", "starlette", "uvicorn"),
     "redis": ("redis",),
     "ethereum": ("eth_account", "web3"),
     "s3": ("boto3", "botocore"),

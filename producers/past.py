@@ -44,6 +44,7 @@ class _Draft:
 class PastTrace(Trace):
     """Its events reach the spool together when its `with` block ends, and not at all if that raises."""
 
+    guard: "PastGuard"
     enforce = False
     source = ""
 
@@ -76,7 +77,7 @@ class PastTrace(Trace):
                 self._writer.holds = 1
                 self.release(self._writer)
             with self._recording():
-                self.guard.recorder.writer.append_whole(self.events)
+                self.guard.keep(self.events)
 
     def _start_detail(self) -> dict[str, Any]:
         return {"source": self.source}
@@ -103,6 +104,9 @@ class PastGuard(Guard):
         trace.source, trace.flags = source, IMPORTED | (WHOLE if whole else 0)
         trace.at(started)
         return trace
+
+    def keep(self, events: list[Event]) -> None:
+        self.recorder.writer.append_whole(events)
 
     def _make_engine(self, policies: "PolicySet") -> "Engine":
         from execproof.policies.engine import Engine

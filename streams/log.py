@@ -5,18 +5,17 @@ their records, so even a stale sequencer builds the same tree. Rows are synced b
 signed, and the home remembers the largest checkpoint, so a store that was rolled back is not extended.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 
-import msgspec
-
 from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, sign_checkpoint
 from execproof.anchoring.merkle import Frontier, leaf_hash, root_at
-from execproof.schemas.entries import Entry, Erasure, Seal, Statement, entry_message, leaf_data
+from execproof.anchoring.trust import authentic
+from execproof.schemas.entries import Entry, Erasure, Seal, leaf_data
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.files import write_whole
-from execproof.schemas.keys import Keyring, PublicKey
+from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 from execproof.schemas.stored import LogRow
 from execproof.sinks.store import Store
@@ -33,19 +32,10 @@ def last_signed_file(settings: Settings) -> Path:
     return settings.home / "checkpoints" / sha256(log_origin(settings).encode()).hexdigest()[:16]
 
 
-def authentic(entry: Entry, keys: Mapping[str, PublicKey]) -> Statement | None:
-    """The entry's statement, or None for a stray record: those get a leaf but mean nothing."""
-    try:
-        keys[entry.key_id].verify(entry.signature, entry_message(entry.statement))
-        return entry.read()
-    except (KeyError, EvidenceError, ValueError, msgspec.DecodeError):
-        return None
-
-
 def read_erasures(store: Store, keyring: Keyring, start: int = 0) -> Iterator[tuple[LogRow, Erasure]]:
     keys = keyring.log_keys()
     for row in store.log_rows("idx >= {start:UInt64} AND kind = 'erasure'", start=start):
-        if isinstance(erasure := authentic(row.entry, keys), Erasure):
+        if isinstance(erasure := authentic(row.index, row.entry, keys), Erasure):
             yield row, erasure
 
 
@@ -101,7 +91,10 @@ class Sequencer:
 
     def _show_seals(self, rows: Sequence[LogRow], trusted: bool) -> bool:
         keys = self._keyring.log_keys()
-        read = [(row.index, row.entry.read() if trusted else authentic(row.entry, keys)) for row in rows]
+        read = [
+            (row.index, row.entry.read() if trusted else authentic(row.index, row.entry, keys))
+            for row in rows
+        ]
         seals = [(index, statement) for index, statement in read if isinstance(statement, Seal)]
         self._store.mark_sealed(seals)
         return any(seal.critical for _, seal in seals)
