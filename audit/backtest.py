@@ -21,15 +21,7 @@ from execproof.policies.recorded import (
 from execproof.policies.rehearsal import Rehearsal
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import NOT_ALLOWED, UNCOUNTED, Step
-from execproof.schemas.events import (
-    ACTION,
-    ALERT,
-    ALLOW,
-    BLOCKED,
-    FAILED,
-    IMPORTED,
-    OBSERVATION
-)
+from execproof.schemas.events import ACTION, ALERT, ALLOW, BLOCKED, FAILED, IMPORTED, OBSERVATION
 from execproof.schemas.findings import BUILT_IN
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store

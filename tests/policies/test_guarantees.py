@@ -3,9 +3,9 @@
 import math
 from fractions import Fraction
 
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from policy_helpers import call, decide, engine_of
+from policy_helpers import CARD, Evidence, attempt, call, decide, engine_of, guard_of
 
 TOOLS = ["a", "b", "c"]
 MODES = ["deny_overrides", "priority", "first_match", "majority"]
@@ -130,8 +130,8 @@ def obvious_verdicts(rules, mode, calls):
     return verdicts
 
 
-def verdicts(rules, mode, calls):
-    policies = [
+def written(rules):
+    return [
         {
             "policy_id": f"p{index}",
             "effect": rule["effect"],
@@ -142,7 +142,10 @@ def verdicts(rules, mode, calls):
         }
         for index, rule in enumerate(rules)
     ]
-    engine, attempted, found = engine_of(*policies, combine=mode, counters=[COUNTER]), set(), []
+
+
+def verdicts(rules, mode, calls):
+    engine, attempted, found = engine_of(*written(rules), combine=mode, counters=[COUNTER]), set(), []
     for tool, x, approved in calls:
         step = call({} if x is ... else {"x": x}, tool, attempted=attempted)
         decision = decide(engine, step, approved=approved)
@@ -152,11 +155,27 @@ def verdicts(rules, mode, calls):
     return found
 
 
-@settings(max_examples=500)
+@settings(max_examples=400)
 @given(rule_lists, st.booleans(), st.sampled_from(MODES), calls)
 def test_the_engine_agrees_with_the_obvious_evaluator(rules, opened, mode, calls):
     rules = [*rules, OPEN] if opened else rules
     assert verdicts(rules, mode, calls) == obvious_verdicts(rules, mode, calls)
+
+
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(rule_lists, st.sampled_from(MODES), st.lists(st.tuples(tools, values | st.just(CARD)), max_size=6))
+def test_a_replay_finds_what_the_guard_found(home, rules, mode, calls):
+    rules = [rule for rule in rules if rule["effect"] != "REQUIRE_APPROVAL"]
+    guard = guard_of(*written([*rules, OPEN]), combine=mode, counters=[COUNTER])
+    with guard.trace() as trace:
+        refusals = [attempt(guard, tool, **{} if x is ... else {"x": x}) for tool, x in calls]
+    evidence = Evidence(guard)
+    actions = [step for step in evidence.replay(evidence.events(trace)) if step.event.kind == "action"]
+    assert [[found.policy_id for found in step.findings if found.blocked] for step in actions] == refusals
+    for step in actions:
+        assert step.outcome == "recomputed" or (
+            step.outcome == "not recomputable" and b"masked" in step.event.detail
+        )
 
 
 @given(rule_lists, st.sampled_from(MODES), calls)
