@@ -13,7 +13,7 @@ from execproof.policies.values import Doubt, Unknown
 from execproof.schemas.events import ALERT, ALLOW, DENY, REQUIRE_APPROVAL
 
 STORE_DOWN = "the state store cannot be reached"
-AS_RECORDED = "fired on values that the record does not hold"
+AS_RECORDED = "decided on a value that is masked or not recorded"
 
 
 class Judgement(msgspec.Struct, gc=False):

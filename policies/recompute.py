@@ -131,8 +131,8 @@ def _check_facts(facts: dict[str, int], writer: Writer, event: Event) -> None:
         tool = rest.partition(":")[2]
         label = "attempted()" if fact == "attempted" else "succeeded()"
         if answer == BY_WRITER:
-            running = any(action.tool == tool for action, _ in writer.running.values())
-            if not (tool in writer.attempted if fact == "attempted" else tool in writer.succeeded or running):
+            known = writer.attempted if fact == "attempted" else writer.succeeded
+            if tool not in known and not any(action.tool == tool for action, _ in writer.running.values()):
                 raise Contradiction(f"{label} was recorded as true, but the trace holds no such call")
         elif answer in (NO, UNANSWERED):
             ended = (writer.ended if fact == "attempted" else writer.succeeded).get(tool)

@@ -21,7 +21,7 @@ from execproof.policies.recorded import (
 )
 from execproof.policies.rules import Plan
 from execproof.policies.sets import PolicySet
-from execproof.policies.step import BY_STORE, NOT_ALLOWED, UNCOUNTED, Record
+from execproof.policies.step import BY_STORE, NOT_ALLOWED, RESULT_STAGE, UNCOUNTED, Record
 from execproof.policies.values import UNKNOWN
 from execproof.schemas import events
 from execproof.schemas.events import ALERT, ALLOW, BLOCKED, DENY, FAILED, IMPORTED, REQUIRE_APPROVAL, Event
@@ -71,7 +71,10 @@ class TraceReplay:
         if event.erased:
             self.outcome = NOT_RECOMPUTABLE if event.verdict else NO_VERDICT
         elif event.kind in STAGES:
-            self._examine(event, detail, writer, sets, audit)
+            try:
+                self._examine(event, detail, writer, sets, audit)
+            except RecursionError:
+                self._mismatch("a value is nested more deeply than a Guard records")
         elif event.kind == events.APPROVAL:
             self._take_approval(event, detail, sets)
         elif event.kind == events.NOTICE and detail.finding:
@@ -103,6 +106,9 @@ class TraceReplay:
                 scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, record)
                 self._report(named, audit_named_set(plan, scope, record))
 
+        if event.kind == events.OBSERVATION and not (event.verdict or event.flags & FAILED):
+            self._check_result_was_free(tool, writer.running.get(detail.id), sets)
+
         call = (event.writer, detail.id)
         if self._totals and event.kind == events.OBSERVATION:
             self._totals.finish(call, bool(event.flags & FAILED))
@@ -129,6 +135,11 @@ class TraceReplay:
             if digest not in self._registered:
                 under = "a policy set that is not registered" if digest else "no policy set"
                 self._alert(UNREGISTERED_POLICY, f"the call was decided under {under}")
+
+    def _check_result_was_free(self, tool: str, action: tuple[Event, Detail] | None, sets: Lookup) -> None:
+        policies = sets(action[1].policy.set) if action and action[1].policy else None
+        if policies and RESULT_STAGE in policies.stages and policies.plan(RESULT_STAGE, tool).applies:
+            self._mismatch("the result was not put to the policies that apply to it")
 
     def _check_verdict(
         self, policies: PolicySet, plan: Plan, event: Event, detail: Detail, record: Record, writer: Writer

@@ -89,7 +89,8 @@ def test_eval_shows_the_values_read(home):
 def test_a_failing_case_and_missing_coverage_are_shown(home, tmp_path):
     shutil.copy(EXAMPLES / "refunds.yaml", tmp_path)
     cases = tmp_path / "refunds.test.yaml"
-    head = "cases:\n  - name: small\n    user: {id: u1}\n    steps:\n      - {call: refund, params: {amount: 1}, "
+    head = "cases:\n  - name: small\n    user: {id: u1}\n    steps:\n"
+    head += "      - {call: refund, params: {amount: 1}, "
     cases.write_text(head + "expect: DENY}\n")
     assert f"{cases}:5: expected DENY, got ALLOW" in policy("test", cases, code=1)
     cases.write_text(head + "expect: allow}\n")

@@ -95,6 +95,26 @@ def test_a_denied_call_that_ran_is_found(story):
     assert evidence.findings(events)[0] == ("execproof.denied_call_ran", False)
 
 
+def test_a_result_that_skipped_its_policy_is_a_mismatch(home):
+    guard = guard_of(ALLOW_ALL, deny_unless("result == 'fine'", stage="result"))
+    with guard.trace() as trace:
+        attempt(guard, "read", "fine")
+    evidence = Evidence(guard)
+    events = evidence.events(trace)
+    assert evidence.findings(events) == []
+    events[2].verdict, events[2].detail = "", to_json({"id": events[2].details()["id"]})
+    assert evidence.findings(events) == [(MISMATCH, False)]
+
+
+@pytest.mark.parametrize("depth", [300, 700, 100_000])
+def test_deep_nesting_does_not_make_a_replay_raise(story, depth):
+    evidence, events, payments = story
+    payments[1].content = b'{"x":' + b"[" * depth + b"]" * depth + b"}"
+    masked = [{"kind": "card", "at": "", "placeholder": "[masked card]"}]
+    payments[1].detail = to_json(payments[1].details() | {"masked": masked})
+    assert (MISMATCH, False) in evidence.findings(events)
+
+
 def test_unregistered_and_unknown_sets_are_found(story):
     evidence, events, _ = story
     assert len(evidence.findings(events, registered=set(evidence.sets))) == 3
