@@ -87,7 +87,8 @@ def main(folder):
                 finding.policy_id.removeprefix(PREFIX) for name in others for finding in flagged[name]
             )
             print(
-                f"{agent_of.__name__}, {fold_of.__name__}: {len(runaways & flagged.keys())} of {len(runaways)} "
+                f"{agent_of.__name__}, {fold_of.__name__}: "
+                f"{len(runaways & flagged.keys())} of {len(runaways)} "
                 f"runaways, {len(others)} of {len(traces) - len(runaways)} others: {dict(kinds)}"
             )
     for name, found in sorted(held_out(traces, one_agent, halves).items()):
