@@ -29,15 +29,19 @@ def binder(function: Callable[..., Any]) -> Binder:
     names = [parameter.name for parameter in parameters]
     receiver = names[0] if names[:1] in (["self"], ["cls"]) else None
     spread = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
-    plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
-    later = [frozenset(names[count:]) for count in range(len(names) + 1)]
+    if spread:
+        names.pop()
+    plain = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters)
+    positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) if plain else -1
+    known = frozenset(names)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if plain and len(args) <= len(names) and (not kwargs or kwargs.keys() <= later[len(args)]):
-            params = dict(zip(names, args, strict=False), **kwargs)
-            if len(params) < len(names):
-                params |= {name: value for name, value in defaults.items() if name not in params}
+        # Signature.bind costs as much as the rest of the decision, so it is kept for the unusual.
+        params = dict(zip(names, args), **kwargs) if args else kwargs.copy()  # noqa: B905
+        if len(args) <= positional and len(params) == len(args) + len(kwargs) and (spread or known >= params.keys()):
+            for name in defaults:
+                params.setdefault(name, defaults[name])
         else:
             bound = signature.bind_partial(*args, **kwargs)
             bound.apply_defaults()

@@ -1,7 +1,8 @@
 """One writer's place in one trace, and the signing of its events."""
 
 from collections.abc import Iterable
-from os import urandom
+from os import register_at_fork, urandom
+from struct import Struct
 
 from execproof.schemas.events import (
     MAX_RUN_BYTES,
@@ -16,6 +17,20 @@ from execproof.schemas.events import (
 from execproof.schemas.keys import SigningKey
 
 _HEADER_BYTES = 96  # about what an event weighs in a record, beside its body and tool
+
+
+_SALT_BLOCK = Struct(f"{SALT_BYTES}s" * 256)
+_salts: list[bytes] = []
+register_at_fork(after_in_child=_salts.clear)
+
+
+def _salt() -> bytes:
+    """Drawn in blocks, to spare each event a system call."""
+    try:
+        return _salts.pop()
+    except IndexError:
+        _salts.extend(_SALT_BLOCK.unpack(urandom(_SALT_BLOCK.size)))
+        return _salt()
 
 
 class Chain:
@@ -33,7 +48,7 @@ class Chain:
     ) -> Event:
         event = Event(
             self.trace_id, self.writer, self.position, time, kind, self.agent, tool, verdict, flags,
-            urandom(SALT_BYTES), detail, content,
+            _salt(), detail, content,
         )  # fmt: skip
         self.head = link(event, self.head)
         self.position += 1
