@@ -20,6 +20,7 @@ from execproof.policies.recorded import (
     detail_of,
 )
 from execproof.policies.rules import Plan
+from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import BY_STORE, NOT_ALLOWED, RESULT_STAGE, UNCOUNTED, Record
 from execproof.policies.values import UNKNOWN
@@ -103,7 +104,7 @@ class TraceReplay:
             plan = named.plan(stage, tool)
             self._check_verdict(named, plan, event, detail, record, writer)
             if plan.audit:
-                scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, record)
+                scope = self._audit_scope(event, detail, writer)
                 self._report(named, audit_named_set(plan, scope, record))
 
         if event.kind == events.OBSERVATION and not (event.verdict or event.flags & FAILED):
@@ -117,12 +118,20 @@ class TraceReplay:
                 plan = other.plan(stage, tool)
                 if plan.inline or plan.audit or plan.counters or (plan.applies and not plan.permits):
                     self._totals = self._totals or TraceTotals()
-                    scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, record)
+                    scope = self._audit_scope(event, detail, writer)
                     ran = None if event.flags & BLOCKED else call
                     gap = self._trace.has_gap
                     self._report(
                         other, audit_other_set(other, plan, scope, self._totals, ran, named, record, gap)
                     )
+
+    def _audit_scope(self, event: Event, detail: Detail, writer: Writer) -> AuditScope:
+        scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, detail.policy)
+        self._judged_in(scope)
+        return scope
+
+    def _judged_in(self, scope: Scope) -> None:
+        """For a subclass that explains verdicts."""
 
     def _check_conduct(self, event: Event, detail: Detail, writer: Writer) -> None:
         imported = event.flags & IMPORTED
@@ -147,6 +156,7 @@ class TraceReplay:
         judgement, problem, partial = _ALLOWED, None, False
         if plan.inline or plan.counters or record.store_down or not plan.permits:
             scope = RecordedScope(*self._trace.step(writer, event, detail, True), record)
+            self._judged_in(scope)
             judgement, problem = recompute(policies, plan, scope, writer, event, detail)
             partial = bool(judgement.unknown) or self._rests_on_other_traces(record)
             # A masked or missing session hides whether the call had to be noted in its history.

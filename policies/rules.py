@@ -111,6 +111,11 @@ class Plan:
         ]
         self.all_good, self.unjoined = _join(self.inline)
 
+    def policies(self) -> list[Policy]:
+        """In the order of the file."""
+        found = [*self.permits, *(policy for policy, _ in (*self.inline, *self.audit))]
+        return sorted(found, key=lambda policy: policy.order)
+
 
 def _join(entries: list[Entry]) -> tuple[Expression | None, list[Entry]]:
     """One expression that is true if none of the joined policies fires, and the entries left out of it."""

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from policy_helpers import ALLOW_ALL, CARD, Evidence, attempt, deny_unless, guard_of, text_of
 
+from execproof.policies.explain import explain_recorded
 from execproof.policies.sets import PolicySet
 from execproof.policies.totals import CounterTotals
 from execproof.schemas.events import BLOCKED, to_json
@@ -113,6 +114,19 @@ def test_deep_nesting_does_not_make_a_replay_raise(story, depth):
     masked = [{"kind": "card", "at": "", "placeholder": "[masked card]"}]
     payments[1].detail = to_json(payments[1].details() | {"masked": masked})
     assert (MISMATCH, False) in evidence.findings(events)
+
+
+def test_a_stored_step_is_explained_with_the_values_behind_it(story):
+    evidence, events, payments = story
+    (named,) = evidence.sets.values()
+    permit, rule = explain_recorded(events[: payments[2].position + 1], named)
+    assert (permit.status, rule.status) == ("permits", "fired")
+    assert [part.outcome for part in rule.evaluations] == ["true", "true", "true", "false"]
+    assert rule.evaluations[-1].values == {"context.spent": 6, "action.params.x": 5}
+    other = PolicySet.parse(text_of(deny_unless("attempted('pay')", mode="audit")))
+    statuses = [explain_recorded(events[: pay.position + 1], other)[0].status for pay in payments[:3]]
+    assert statuses == ["fired", "fired", "passed"]
+    assert explain_recorded(events, named) == []
 
 
 def test_unregistered_and_unknown_sets_are_found(story):
@@ -229,6 +243,8 @@ def test_no_signed_nonsense_makes_a_replay_raise(story, edits):
     for step in evidence.replay(events, [own], registered=set()):
         assert len({found.policy_id for found in step.findings}) == len(step.findings)
         msgspec.json.encode(step.findings)
+    for index, *_ in edits:
+        explain_recorded(events[: index + 1], next(iter(evidence.sets.values())))
 
 
 @pytest.mark.parametrize("window", ["day", "1h"])
