@@ -1,47 +1,50 @@
-"""Settings, from the nearest `execproof.toml` and from `EXECPROOF_*` variables, which win."""
+"""Settings, from the nearest `execproof.toml` and from `EXECPROOF_*` variables, which win.
 
-import json
+Every agent and command loads this module first. Importing pydantic would double their start-up, so
+these few values are checked by msgspec.
+"""
+
 import os
-import tomllib
-from difflib import get_close_matches
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import msgspec
 
 from execproof.schemas.errors import InputError
 
 FILE_NAME = "execproof.toml"
 _PATHS = ("home", "policies", "registered_policies")
 
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
+
+@dataclass(frozen=True)
+class Settings:
+    """Addresses may hold passwords, so they stay out of `repr`."""
 
     home: Path
-    kafka: str | None = Field(None, repr=False)
-    clickhouse: str | None = Field(None, repr=False)
-    state: str | None = Field(None, repr=False)
+    kafka: str | None = field(default=None, repr=False)
+    clickhouse: str | None = field(default=None, repr=False)
+    state: str | None = field(default=None, repr=False)
     policies: Path | None = None
     registered_policies: Path | None = None
-    topic_prefix: str = Field("execproof", pattern=r"^[A-Za-z0-9._-]{1,200}$")
-    database: str = Field("execproof", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
-    idle_seconds: float = Field(30, gt=0)
-    anchor_seconds: float = Field(60, gt=0)
-    approval_seconds: float = Field(300, gt=0)
-    retention_days: float | None = Field(None, gt=0)
-    opa: str | None = Field(None, repr=False)
-    schema_registry: str | None = Field(None, repr=False)
-    otlp: str | None = Field(None, repr=False)
-    channels: dict[str, dict[str, str]] = Field(default_factory=dict, repr=False)
-
-    @field_validator("channels", mode="before")
-    @classmethod
-    def _from_variable(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
+    topic_prefix: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,200}\Z")] = "execproof"
+    database: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")] = "execproof"
+    idle_seconds: Positive = 30
+    anchor_seconds: Positive = 60
+    approval_seconds: Positive = 300
+    retention_days: Positive | None = None
+    opa: str | None = field(default=None, repr=False)
+    schema_registry: str | None = field(default=None, repr=False)
+    otlp: str | None = field(default=None, repr=False)
+    channels: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
 
     def topic(self, name: str) -> str:
         return f"{self.topic_prefix}.{name}"
+
+
+_TYPES: dict[str, Any] = {each.name: each.type for each in fields(Settings)}
 
 
 def load_settings(**overrides: Any) -> Settings:
@@ -49,45 +52,48 @@ def load_settings(**overrides: Any) -> Settings:
     here = Path.cwd()
     file = next((p / FILE_NAME for p in (here, *here.parents) if (p / FILE_NAME).is_file()), None)
     values = _read_file(file) if file else {}
-    places = dict.fromkeys(values, str(file))
-    for name in Settings.model_fields:
+    for name in _TYPES:
         variable = f"EXECPROOF_{name.upper()}"
         if overrides.get(name) is not None:
-            values[name], places[name] = overrides[name], "argument"
-        elif os.environ.get(variable):
-            values[name], places[name] = os.environ[variable], variable
+            values[name] = _check(name, overrides[name], "argument", here)
+        elif text := os.environ.get(variable, "").strip():
+            values[name] = _check(name, text, variable, here)
     if "home" not in values:
         from platformdirs import user_data_path
 
         values["home"] = user_data_path("execproof")
-    values |= _absolute_paths(values, here)
+    return Settings(**values)
+
+
+def _check(name: str, value: Any, place: str, base: Path) -> Any:
     try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        raise InputError(f"{places[name]}: {name}: {first['msg']}") from None
-
-
-def _absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Path]:
-    paths = {name: values[name] for name in _PATHS if isinstance(values.get(name), str | Path)}
-    return {name: base / Path(path).expanduser() for name, path in paths.items()}
+        if name in _PATHS:
+            return base / Path(value).expanduser()
+        if name == "channels" and isinstance(value, str):
+            value = msgspec.json.decode(value)
+        return msgspec.convert(value, _TYPES[name], strict=False)
+    except (TypeError, msgspec.MsgspecError) as error:
+        raise InputError(f"{place}: {name}: {'expected a path' if name in _PATHS else error}") from None
 
 
 def _read_file(file: Path) -> dict[str, Any]:
+    import tomllib
+    from difflib import get_close_matches
+
     try:
         written = tomllib.loads(file.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{file}: {error}") from None
     values: dict[str, Any] = {}
     for key, value in written.items():
         name = key.lower()
-        if name not in Settings.model_fields:
-            likely = get_close_matches(name.removeprefix("execproof_"), Settings.model_fields, 1)
-            hint = f"did you mean {likely[0]!r}?" if likely else f"known: {', '.join(Settings.model_fields)}"
+        if name not in _TYPES:
+            likely = get_close_matches(name.removeprefix("execproof_"), _TYPES, 1)
+            hint = f"did you mean {likely[0]!r}?" if likely else f"known: {', '.join(_TYPES)}"
             raise InputError(f"{file}: unknown setting {key!r}; {hint}")
         if name in values:
             raise InputError(f"{file}: {name!r} is set twice, in different letter case")
-        values[name] = value
-    values.setdefault("home", ".execproof")
-    return values | _absolute_paths(values, file.parent)
+        values[name] = _check(name, value, str(file), file.parent)
+    return {"home": file.parent / ".execproof"} | values
