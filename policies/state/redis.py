@@ -14,8 +14,11 @@ from execproof.schemas.errors import InputError, Unavailable
 
 TIMEOUT_SECONDS = 2
 
-# KEYS: the counter's hash and its times. ARGV: the action's field, and the start of a rolling window.
+# KEYS: the counter's hash, its times, and the store's identity.
+# ARGV: the action's field, the start of a rolling window, and the identity that the key was made with.
 _READ = """
+local identity = redis.call('GET', KEYS[3])
+if not identity then redis.call('SET', KEYS[3], ARGV[3]) elseif identity ~= ARGV[3] then return false end
 local found = redis.call('HMGET', KEYS[1], 'ordinal', 'total', ARGV[1])
 if ARGV[2] ~= '' then
   for _, action in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', ARGV[2])) do
@@ -87,6 +90,7 @@ class RedisState(State):
             raise InputError("the state setting is not a valid Redis address: redis://host:6379/0") from None
         self._prefix = f"{prefix}:"
         self._identity = f"{VERSION}:{os.urandom(32).hex()}".encode()
+        self._identity_key, self._secret = f"{prefix}:identity", b""
         self._read, self._commit, self._swap = map(self._client.register_script, (_READ, _COMMIT, _SWAP))
 
     @contextmanager
@@ -97,22 +101,27 @@ class RedisState(State):
             raise Unavailable(f"the state store cannot be used: {error}") from None
 
     def secret(self) -> bytes:
-        # Asked each time: were the server emptied, old and new processes would else keep separate totals.
-        with self._reaching():
-            name = f"{self._prefix}identity"
-            stored = self._client.get(name) or self._client.set(name, self._identity, nx=True, get=True)
-        version, _, secret = (stored or self._identity).decode().partition(":")
-        if version != str(VERSION):
-            raise Unavailable(f"the state store has format version {version}; this release reads {VERSION}")
-        self._identity = stored or self._identity
-        return bytes.fromhex(secret)
+        if not self._secret:
+            with self._reaching():
+                stored = self._client.set(self._identity_key, self._identity, nx=True, get=True)
+            version, _, secret = (stored or self._identity).decode().partition(":")
+            if version != str(VERSION):
+                raise Unavailable(
+                    f"the state store has format version {version}; this release reads {VERSION}"
+                )
+            self._identity, self._secret = stored or self._identity, bytes.fromhex(secret)
+        return self._secret
 
     def _keys(self, key: str) -> list[str]:
         return [f"{self._prefix}counter:{key}", f"{self._prefix}counter:{key}:times"]
 
     def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
         with self._reaching():
-            found = self._read(self._keys(key), [f"+{action_id}", "" if since is None else since])
+            values = [f"+{action_id}", "" if since is None else since, self._identity]
+            found = self._read([*self._keys(key), self._identity_key], values)
+        if not found:  # keys made with the old secret would be a second set of totals
+            self._secret = b""
+            raise Unavailable("the state store was emptied and set up again by another process")
         ordinal, total, earlier, *lapsed = (item.decode() if item else "" for item in found)
         return Reading.parse(int(ordinal), total, earlier, lapsed) if ordinal else Reading()
 
@@ -130,6 +139,7 @@ class RedisState(State):
 
     def approval(self, approval_id: str) -> bytes | None:
         with self._reaching():
+            self._secret = b""  # asked again when next needed, so that all agree on an approval's hashes
             value: bytes | None = self._client.hget(f"{self._prefix}approval:{approval_id}", "value")
         return value
 
@@ -154,6 +164,7 @@ class RedisState(State):
     def forget(self, user_id: str) -> int:
         if not user_id:
             return 0
+        self._secret = b""
         owner = self.owner(user_id)
         index = f"{self._prefix}owner:{owner}"
         with self._reaching():

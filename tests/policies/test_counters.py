@@ -203,7 +203,7 @@ def test_an_emptied_server_does_not_split_a_total(own_valkey):
     assert runs(old, 1)
     redis.Redis.from_url(own_valkey.url).flushall()
     assert runs(limited(open_state(load_settings()), 1), 1)
-    assert not runs(old, 1)
+    assert [runs(old, 1), runs(old, 1), runs(old, 0)] == [False, False, True]
 
 
 def test_a_store_that_is_down_blocks_nothing_for_a_shadow_policy(own_valkey):
