@@ -71,6 +71,7 @@ _Lower = BeforeValidator(_lower)
 Upper = BeforeValidator(_upper)
 Source = Annotated[str, BeforeValidator(_as_source, json_schema_input_type=str | float | bool)]
 Sources = Annotated[list[Source], BeforeValidator(_as_list, json_schema_input_type=str | list[str | bool])]
+Prose = Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]  # may be left blank
 Moment = Annotated[datetime, BeforeValidator(as_moment, json_schema_input_type=date | datetime)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.:/ -]*$", max_length=200)]
 Notices = Annotated[
@@ -85,7 +86,7 @@ class Form(BaseModel):
 
 class CounterForm(Form):
     name: str = Field(pattern=rf"^{_IDENTIFIER}(\.{_IDENTIFIER})*$", description="Read as context.<name>.")
-    description: str = ""
+    description: Prose = ""
     stage: Annotated[Literal["action", "usage"], _Lower] = Field(
         "action", description="Count tool calls, or the model calls that trace.usage() reports."
     )
@@ -103,9 +104,9 @@ class CounterForm(Form):
 
 class PolicyForm(Form):
     policy_id: Annotated[Name, AfterValidator(_check_id)]
-    description: str = Field("", description="Told to the model when the policy blocks a call.")
-    owner: str = ""
-    rationale: str = ""
+    description: Prose = Field("", description="Told to the model when the policy blocks a call.")
+    owner: Prose = ""
+    rationale: Prose = ""
     stage: Annotated[Literal["action", "result", "instruction", "answer"], _Lower] = "action"
     mode: Annotated[Literal["inline", "shadow", "audit"], _Lower] = Field(
         "inline", description="Only inline policies block. Audit policies run in the worker."
@@ -137,8 +138,8 @@ class SetForm(Form):
 
     version: Literal[1] = Field(1, description="The version of this file format.")
     policy_set: Name = Field("default", description="The set's name. Counters belong to it.")
-    description: str = ""
-    owner: str = ""
+    description: Prose = ""
+    owner: Prose = ""
     mode: Annotated[Literal["inline", "shadow"], _Lower] = Field(
         "inline", description="In shadow mode the whole set blocks nothing and records what it would block."
     )

@@ -51,7 +51,9 @@ class Document:
             self.data = self._read(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(f"{place}:{line}: not valid YAML: {error.problem}") from None
+            written = "".join(text.split("\n")[line - 1 : line])
+            hint = "; indent and separate with plain spaces" if {"\t", "\xa0"} & set(written) else ""
+            raise InputError(f"{place}:{line}: not valid YAML: {error.problem}{hint}") from None
         except (yaml.YAMLError, UnicodeError):
             raise InputError(f"{place}: not valid YAML: the file holds a control character") from None
 

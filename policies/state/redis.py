@@ -121,6 +121,7 @@ class RedisState(State):
             found = self._read([*self._keys(key), self._identity_key], values)
         if not found:  # keys made with the old secret would be a second set of totals
             self._secret = b""
+            self.secret()
             raise Unavailable("the state store was emptied and set up again by another process")
         ordinal, total, earlier, *lapsed = (item.decode() if item else "" for item in found)
         return Reading.parse(int(ordinal), total, earlier, lapsed) if ordinal else Reading()

@@ -51,7 +51,7 @@ BOMB = "a0: &a0 [xxxxxxxx]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]
         (HEAD + "    expires: 2030-02-30\n", 4, "not a valid"),
         (HEAD + "    expires: 01/02/2030\n", 4, "2030-01-31"),
         (HEAD + "    expires: 2030-01-01\n    effective: 2031-01-01\n", 2, "later than"),
-        (HEAD + "\ttarget: x\n", 4, "not valid YAML"),
+        (HEAD + "\ttarget: x\n", 4, "plain spaces"),
         (HEAD + "---\n" + HEAD, 4, "one YAML document"),
         (HEAD + "counters:\n  - {name: n, window: week}\n", 5, "such as 90s"),
         (HEAD + "counters:\n  - {name: n, window: day, timezone: Mars/Base}\n", 5, "unknown timezone"),
@@ -80,6 +80,10 @@ def test_a_file_reads_the_same_however_it_was_saved(shared, tmp_path):
     saved.write_text(clean.text, "utf-16")
     with pytest.raises(InputError, match="save it as UTF-8"):
         load_policies(saved)
+
+
+def test_prose_may_be_left_blank():
+    assert PolicySet.parse(HEAD + "    description:\n    owner:\n").policies["a"].form.description == ""
 
 
 def test_merge_keys_give_defaults():
