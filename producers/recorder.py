@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import shutil
 import sys
 import threading
 import time
@@ -121,7 +120,8 @@ class Recorder:
 
     def _keep_house(self) -> None:
         self.writer.key = self._key = self._keyring.writer_key()  # it may have been rotated
-        free = shutil.disk_usage(self._settings.home).free
+        disk = os.statvfs(self._settings.home)
+        free = disk.f_bavail * disk.f_frsize
         if free < LOW_DISK_BYTES:
             self._warn(
                 f"{free >> 20} MiB are free for {self._settings.home}; at 0, guarded calls are refused"

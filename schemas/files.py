@@ -1,7 +1,6 @@
 """Writing the home's small files: private, whole and durable."""
 
 import os
-import tempfile
 from pathlib import Path
 
 
@@ -22,7 +21,9 @@ def sync_folder(path: Path) -> None:
 
 def write_whole(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Readers see the old file or the new one. Without `replace`, the first of racing writers wins."""
-    with tempfile.NamedTemporaryFile(dir=private_folder(path.parent), prefix=".", delete=False) as draft:
+    from tempfile import NamedTemporaryFile  # slow to import, and most agents never come here
+
+    with NamedTemporaryFile(dir=private_folder(path.parent), prefix=".", delete=False) as draft:
         try:
             draft.write(data)
             draft.flush()
