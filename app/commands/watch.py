@@ -1,0 +1,88 @@
+"""`execproof watch`."""
+
+import re
+import sys
+import threading
+from datetime import timedelta
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from execproof.audit.text import printable
+from execproof.commands.terminal import console
+from execproof.schemas.errors import InputError
+
+if TYPE_CHECKING:
+    from execproof.schemas.findings import Violation
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def watch(
+    policy: Annotated[str, typer.Option(help="Only these policy ids; * stands for any text.")] = "*",
+    agent: Annotated[str, typer.Option(help="Only these agents; * stands for any text.")] = "*",
+    since: Annotated[
+        str | None, typer.Option(help="Begin this long ago, as in 90s, 15m, 2h or 7d. Default: now.")
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="Go on where this consumer group stopped.")] = None,
+    follow: Annotated[bool, typer.Option(help="Wait for more, or print those found so far and end.")] = True,
+    limit: Annotated[int | None, typer.Option(min=1, help="End after this many.")] = None,
+    form: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="json is one object a line.")
+    ] = Format.TEXT,
+) -> None:
+    """Print violations as they happen, until Ctrl-C.
+
+    Example: execproof watch --policy 'refund_*' --since 1h
+    """
+    from execproof.commands.signals import stop_on_signal
+    from execproof.streams.subscriber import violations
+
+    stop = stop_on_signal()
+    with violations(group, since=_age(since) if since else None, follow=follow) as subscription:
+        threading.Thread(target=lambda: stop.wait() and subscription.close(), daemon=True).start()
+        if follow:
+            print("Watching for violations. Ctrl-C stops.", file=sys.stderr, flush=True)
+        printed = 0
+        for violation in subscription:
+            if fnmatchcase(violation.policy_id, policy) and fnmatchcase(violation.agent, agent):
+                _print(violation, form)
+                printed += 1
+                if printed == limit:
+                    subscription.commit()
+                    break
+
+
+def _age(text: str) -> timedelta:
+    found = re.fullmatch(r"(\d{1,5}) ?([smhd])", text.strip().lower())
+    if not found:
+        raise InputError(f"--since is a time such as 90s, 15m, 2h or 7d, not {text!r}")
+    return timedelta(seconds=int(found[1]) * _UNITS[found[2]])
+
+
+def _print(violation: "Violation", form: Format) -> None:
+    if form is Format.JSON:
+        import json
+
+        import msgspec
+
+        print(json.dumps(msgspec.to_builtins(violation)), flush=True)
+        return
+    facts = {"tool": violation.tool, "agent": violation.agent, "user": violation.user_id}
+    line = Text.assemble(
+        (f"{violation.time:%Y-%m-%d %H:%M:%S}Z ", "dim"),
+        ("blocked " if violation.blocked else "flagged ", "bold red" if violation.blocked else "bold yellow"),
+        (printable(violation.policy_id), "bold"),
+        *(f"  {name} {printable(value)}" for name, value in facts.items() if value),
+        (f"  trace {violation.trace_id}  ", "dim"),
+        printable(violation.reason),
+    )
+    console().print(line)

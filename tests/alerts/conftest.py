@@ -1,0 +1,17 @@
+import pytest
+
+from execproof.schemas.settings import load_settings
+from execproof.streams.access import StoreAccess
+
+
+@pytest.fixture
+def embedded(home):
+    """Settings without Kafka. The store stays open for the test, since opening it is slow."""
+    settings = load_settings()
+    with StoreAccess.shared(settings):
+        yield settings
+
+
+@pytest.fixture(params=["embedded", pytest.param("kafka", marks=pytest.mark.kafka)])
+def either(request):
+    return request.getfixturevalue(request.param)
