@@ -155,7 +155,7 @@ def add_tombstone(tombstones: Tombstones, index: int, erasure: Erasure) -> None:
 
 def policies_named(rows: Iterable[StoredEvent]) -> set[str]:
     """The digests of the policy sets behind these events' verdicts and findings."""
-    digests = set()
+    digests: set[str] = set()
     for row in rows:
         digests.update(found.source for found in row.findings if found.source)
         with suppress(*UNREADABLE):

@@ -95,7 +95,10 @@ class ColumnCheck:
             event = row.event
             covered = cover(event)
             if event.kind == START:
-                self._writers[event.writer] = identity_of(event), covered
+                self._writers[event.writer] = (
+                    identity_of(event),
+                    covered or row.started < self._tombstones.before,
+                )
             elif covered and event.salt:
                 self.unerased += 1
             identity, forgettable = self._writers.get(event.writer, (_NOBODY, False))

@@ -10,8 +10,7 @@ from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 
 ROWS = 30_000
-BYTES = 32 << 20  # of bodies in a page of events, unless it holds a single one
-_POLICIES = 16
+BYTES = 32 << 20  # of large values in a page, unless it holds a single row
 _AT = "fromUnixTimestamp64Micro({at:Int64}, 'UTC')"
 
 
@@ -31,13 +30,23 @@ def violations(store: Store) -> Iterator[Sequence[Sequence[Any]]]:
 
 
 def policies(store: Store) -> Iterator[tuple[str, str]]:
-    query = (
-        f"SELECT digest, text FROM policy_rows FINAL WHERE digest > {{d:String}} ORDER BY 1 LIMIT {_POLICIES}"
-    )
-    after = ""
-    while page := store.select(query, d=after):
-        yield from ((digest, text) for digest, text in page)
-        after = page[-1][0]
+    return _large_values(store, "policy_rows", "digest", "text")
+
+
+def rejected(store: Store) -> Iterator[tuple[str, bytes]]:
+    return _large_values(store, "rejected_rows", "id", "record")
+
+
+def _large_values(store: Store, table: str, key: str, value: str) -> Iterator[tuple[str, Any]]:
+    rest, after = f"FROM {table} FINAL WHERE {key} > {{after:String}} ORDER BY {key}", ""
+    while sizes := store.select(f"SELECT length({value}) {rest} LIMIT {ROWS}", after=after):
+        page = store.select(f"SELECT {key}, {value} {rest} LIMIT {_fitting(sizes)}", after=after)
+        yield from ((row[0], row[1]) for row in page)
+        after = page[-1][0] if page else after
+
+
+def _fitting(sizes: Sequence[Sequence[int]]) -> int:
+    return max(bisect_right(list(accumulate(row[0] for row in sizes)), BYTES), 1)
 
 
 def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent]:
@@ -46,8 +55,7 @@ def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent
     while sizes := store.select(
         f"{weights} WHERE {where} ORDER BY started, trace_id, seq LIMIT {ROWS}", **after
     ):
-        fitting = bisect_right(list(accumulate(row[0] for row in sizes)), BYTES)
-        page = store.events(where, max(fitting, 1), **after)
+        page = store.events(where, _fitting(sizes), **after)
         if not page:
             return
         where = f"started >= {_AT} AND (started, trace_id, seq) > ({_AT}, {{id:String}}, {{seq:UInt64}})"

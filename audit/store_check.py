@@ -12,7 +12,7 @@ from itertools import groupby
 
 from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.anchors.history import Reading
-from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint
+from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, verify_checkpoint
 from execproof.anchoring.evidence import add_tombstone
 from execproof.anchoring.trace_check import Grounds, TraceCheck, check_policy_text, policy_lookup
 from execproof.anchoring.trust import Trust
@@ -25,7 +25,7 @@ from execproof.policies.replay import MISMATCH
 from execproof.policies.totals import CounterTotals
 from execproof.schemas.entries import Erasure, Seal, Tombstones
 from execproof.schemas.errors import EvidenceError, Unavailable
-from execproof.schemas.keys import WRITER
+from execproof.schemas.keys import LOG, WRITER
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 from execproof.streams.anchorer import read_anchors_back
@@ -124,6 +124,7 @@ class _StoreCheck:
             if (signed := max(report.size, promised)) > size:
                 raise EvidenceError(f"the log was rolled back: it had size {signed}, and now has {size}")
             self._check_log(size)
+            self._check_signer()
             for earlier in filter(None, (since, remembered)):
                 check_since(store, earlier, size)
             self._check_traces()
@@ -142,6 +143,16 @@ class _StoreCheck:
         check = LogCheck(self._store, self._trust)
         self._scratch.add_seals(self._seals(check, size))
         self.report.checkpoints, self.report.anchored = check.checkpoints, list(check.anchored.values())
+
+    def _check_signer(self) -> None:
+        """Whoever stole a log key can sign a whole other log, but not the entry that revokes it."""
+        keys = self._trust.keys_of(LOG).values()
+        if any(key.until is not None for key in keys):
+            if not self.report.note:
+                raise EvidenceError("the log was rolled back to before a log key was revoked")
+            verify_checkpoint(
+                self.report.note, self._trust.origin, [key for key in keys if key.until is None]
+            )
 
     def _seals(self, check: LogCheck, size: int) -> Iterator[tuple[int, Seal]]:
         for row, statement in check.entries(size):
