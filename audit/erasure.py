@@ -40,7 +40,10 @@ _EXPIRED = (
     f"time < {_BEFORE} AND NOT (kind = 'start' AND (trace_id, writer) IN (SELECT trace_id, writer"
     f" FROM {{database:Identifier}}.event_rows WHERE started < {_BEFORE} AND time >= {_BEFORE}))"
 )
-_IN_THE_LOG = "SELECT arrayJoin(JSONExtract(statement, 'trace_ids', 'Array(String)')) FROM log_rows WHERE kind = 'erasure'"
+_IN_THE_LOG = (
+    "SELECT arrayJoin(JSONExtract(statement, 'trace_ids', 'Array(String)')) FROM log_rows"
+    " WHERE kind = 'erasure'"
+)
 
 log = logging.getLogger("execproof")
 
@@ -136,19 +139,21 @@ def finish_erasures(store: Store) -> None:
 class Retention:
     """Applies the `retention_days` setting, and completes erasures, from a background thread."""
 
-    def __init__(self, access: StoreAccess) -> None:
-        self._settings = access.settings
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep, name="retention", daemon=True)
         days = self._settings.retention_days
         # Each pass rewrites parts of the table, so bodies are let go in batches.
         self._batch_seconds = min(DAY_SECONDS, days * DAY_SECONDS / 10) if days else DAY_SECONDS
 
     def start(self) -> None:
-        threading.Thread(target=self._keep, name="retention", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
         """A pass that is under way may be cut short; the next one completes it."""
         self._stopped.set()
+        self._thread.join(5)
 
     def run_once(self) -> None:
         days = self._settings.retention_days

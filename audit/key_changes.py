@@ -76,14 +76,14 @@ def _wait_for_seals(store: "Store", key: KnownKey) -> None:
         " AND trace_id NOT IN (SELECT trace_id FROM trace_rows FINAL WHERE events = seal.1) GROUP BY 1",
         key=key.id,
     )
-    last = {trace_id: seq for trace_id, seq in signed}
+    last = {row[0]: row[1] for row in signed}
 
     def sealed() -> bool:
         return sum(trace.sealed > last[trace.trace_id] for trace in store.traces_by_id(last)) == len(last)
 
     if not wait_until(sealed, store.settings.idle_seconds + GRACE_SECONDS):
         raise Unavailable(
-            f"workers now refuse key {key.id}, but a trace that it wrote to is still open; run this again later"
+            f"workers now refuse key {key.id}, but one of its traces is still open; run this again later"
         )
 
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from execproof.audit.erasure import Retention
 from execproof.streams.access import StoreAccess
 from execproof.streams.anchorer import Anchorer
 
@@ -15,6 +16,9 @@ def duties(access: StoreAccess) -> Iterator[Callable[[], None]]:
         anchorer = Anchorer(access.settings, access.use)
         anchorer.start()
         running.callback(anchorer.stop)
+        retention = Retention(access.settings)
+        retention.start()
+        running.callback(retention.stop)
         yield anchorer.hurry
 
 
