@@ -7,6 +7,7 @@ compare-and-swap in the state store, so of two racing approvers, or two racing c
 import hmac
 import json
 import os
+import re
 import time
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -85,14 +86,22 @@ class Approvals:
         self._state, self._clock = state, clock
 
     def request(
-        self, step: Step, shown: Any, policy_ids: Sequence[str], reason: str, seconds: float
+        self,
+        step: Step,
+        shown: Any,
+        policy_ids: Sequence[str],
+        reason: str,
+        seconds: float,
+        request_id: str | None = None,
     ) -> Approval:
         """Queue a call. The step's real arguments are not stored; `shown` is their masked form."""
+        if request_id is not None and not re.fullmatch(r"[0-9a-z_-]{1,64}", request_id):
+            raise ApprovalRefused("an approval's id is 1 to 64 lower-case letters, digits, '-' or '_'")
         user_id, now = user_id_of(step.context), self._clock()
         user = step.context["user"] if user_id else {}
         names = [step.agent, user_id, *(user[key] for key in ("email", "name") if user.get(key))]
         approval = Approval(
-            id=os.urandom(8).hex(),
+            id=request_id or os.urandom(8).hex(),
             status=PENDING,
             tool=step.tool,
             params=shown,
@@ -107,7 +116,8 @@ class Approvals:
             requested=now,
             deadline=now + int(seconds * SECOND),
         )
-        self._swap(None, approval)
+        if not self._swap(None, approval):
+            raise ApprovalRefused(f"approval {approval.id} was already requested")
         return approval
 
     def get(self, approval_id: str) -> Approval:

@@ -16,22 +16,31 @@ from execproof.schemas.errors import Unavailable
 from execproof.schemas.events import APPROVAL, from_json
 
 
+class NewRequest(str):
+    """As `approval_id`: make the request under this id, for a caller that starts again with no memory."""
+
+
 class Wait:
     def __init__(self, call: Call, decision: Decision, approvals: Approvals, resumed_id: str | None) -> None:
         """Queue the call, or find the request that it resumes. Raises `Denied` if neither can be done."""
         self._call, self._decision, self._approvals = call, decision, approvals
         try:
-            self.approval = self._resume(resumed_id) if resumed_id else self._request()
+            if resumed_id and not isinstance(resumed_id, NewRequest):
+                self.approval = self._resume(resumed_id)
+            else:
+                self.approval = self._request(str(resumed_id) if resumed_id else None)
         except ApprovalRefused as refusal:
-            call.admit(f"It cannot resume: {refusal}.")
+            call.admit(f"Its approval cannot be taken up: {refusal}.")
         except Unavailable:
             call.admit("The approval queue is out of reach.")
 
-    def _request(self) -> Approval:
+    def _request(self, request_id: str | None) -> Approval:
         call, decision = self._call, self._decision
         shown = from_json(mask(call.params)[0])
         seconds = call.trace.guard.approval_seconds
-        approval = self._approvals.request(call.step, shown, decision.policy_ids, decision.message, seconds)
+        approval = self._approvals.request(
+            call.step, shown, decision.policy_ids, decision.message, seconds, request_id
+        )
         detail: dict[str, Any] = {"id": call.id, "policy": decision.record}
         params = (
             from_json(encode(call.params, {}, digest=True)[0]) if call.options.record == "digest" else shown

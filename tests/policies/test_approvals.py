@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from execproof import ApprovalPending, Denied, Guard
 from execproof.commands.approvals import app
 from execproof.policies.approvals import Approvals
+from execproof.producers.waiting import NewRequest
 
 VIP = {"id": "u1", "level": "vip"}
 WAITS = "large_refunds_wait"
@@ -147,6 +148,15 @@ def test_a_pending_call_resumes_after_a_restart_once_and_unedited(desk):
             desk.refund()
     assert desk.ran == [900]
     assert Evidence(desk.guard).findings() == [(WAITS, True)] * 2
+
+
+def test_a_caller_may_choose_a_requests_id_once(desk):
+    with desk.guard.resume(NewRequest("chosen")):
+        assert desk.park() == "chosen"
+        desk.queue.approve("chosen", "risk-desk")
+        with pytest.raises(Denied, match="already requested"):
+            desk.refund()
+    assert (desk.ran, desk.queue.get("chosen").status) == ([], "approved")
 
 
 def test_waiting_counts_nothing_and_limits_are_checked_again(desk, background):
