@@ -4,6 +4,7 @@ Only classes that hold data are opened. Anything else may be a live client, whos
 credentials and whose methods may block, so only its class is named.
 """
 
+import math
 import sys
 from collections import ChainMap, UserDict, UserList, UserString, deque
 from collections.abc import Callable, Iterable
@@ -45,7 +46,8 @@ def unwrap(value: Any, room: int) -> Any:
 
 
 def _size(value: Any) -> int:
-    return len(value) if isinstance(value, range) else int(value.size)
+    """An empty array may still have a billion rows, each of which would become a list."""
+    return len(value) if isinstance(value, range) else math.prod(max(1, side) for side in value.shape)
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a worker judges events by: the policy sets that they name, and the worker's own."""
+"""What a worker judges events by: the policy sets that they name, its own, and its anomaly model."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
@@ -11,6 +11,7 @@ from execproof.schemas.events import Event, policy_digest
 from execproof.schemas.findings import Finding
 from execproof.schemas.settings import Settings
 from execproof.sinks.store import Store
+from execproof.streams.anomaly import ModelFile
 from execproof.streams.core import Judge
 
 
@@ -46,6 +47,7 @@ class Auditor:
         self._allowed = (
             Reloader(settings.registered_policies, load_all) if settings.registered_policies else None
         )
+        self.anomalies = ModelFile(settings.home)
         self.sets: Sequence[PolicySet] = ()
         self.digests: tuple[str, ...] = ()  # of all that the worker itself audits with, for its seals
         self._registered: set[str] | None = set() if self._allowed else None
@@ -53,9 +55,11 @@ class Auditor:
     def refresh(self) -> None:
         if self._own:
             self.sets = list(self._own.current().values())
-            if (digests := tuple(found.digest for found in self.sets)) != self.digests:
-                self.learn({found.digest: found.text for found in self.sets})
-                self.digests = digests
+        self.anomalies.refresh()
+        digests = tuple(filter(None, [*(found.digest for found in self.sets), self.anomalies.digest]))
+        if digests != self.digests:
+            self.learn({found.digest: found.text for found in self.sets})
+            self.digests = digests
         if self._allowed and self._registered is not None:
             self._registered.clear()  # in place, since open traces share it
             self._registered.update(found.digest for found in self._allowed.current().values())
@@ -71,14 +75,18 @@ class Auditor:
 
 
 class _TraceJudge:
-    __slots__ = ("_auditor", "_replay")
+    __slots__ = ("_auditor", "_replay", "_scorer")
 
     def __init__(self, auditor: Auditor, registered: Collection[str] | None) -> None:
         self._auditor = auditor
         self._replay = TraceReplay(registered)
+        self._scorer = auditor.anomalies.scorer()
 
     def feed(self, event: Event, seq: int) -> list[Finding]:
-        return self._replay.feed(event, self._auditor.recorded.get, self._auditor.sets)
+        found = self._replay.feed(event, self._auditor.recorded.get, self._auditor.sets)
+        return found + self._scorer.feed(event) if self._scorer else found
 
     def restore(self, event: Event) -> None:
         self._replay.restore(event, self._auditor.recorded.get, self._auditor.sets)
+        if self._scorer:
+            self._scorer.feed(event)

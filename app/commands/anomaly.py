@@ -82,5 +82,5 @@ def _describe(models: "ModelFile") -> None:
         typer.echo(
             f"  {agent!r}: {habits.traces:,} traces, {len(habits.tools)} tools; a median of "
             f"{habits.median_calls} calls, up to {habits.calls} a trace{rate}; "
-            f"order checked in {len(habits.after)} places"
+            f"places where order is checked: {len(habits.after)}"
         )

@@ -32,11 +32,14 @@ class Conversation(msgspec.Struct):
     origin: str = ""  # file and line, for messages
 
     def trace_id(self) -> str:
-        """Derived from the id and the content. The content is masked first, as a hash can be guessed at."""
+        """Derived from the id and the masked content: a short secret could be found from its hash.
+
+        Without an id, personal data stays in, since it may be all that tells two conversations apart.
+        """
         steps = [[step.kind, step.tool, step.value, step.time] for step in self.steps]
         digest = sha256(b"execproof/import/v1\0")
         for part in [self.id, self.user, self.context.get("otel_trace_id", "")], *steps:
-            digest.update(mask(capture(part))[0])
+            digest.update(mask(capture(part), personal=bool(self.id))[0])
         return digest.hexdigest()[:32]
 
 

@@ -24,6 +24,22 @@ FORMS: Final = "OpenAI chat, OpenAI Responses, Anthropic messages, LangChain mes
 _NOT_SPACE: Final = re.compile(r"\S")
 
 
+def list_files(paths: Iterable[Path]) -> list[Path]:
+    """The files, with each folder replaced by the JSON and JSON Lines files below it."""
+    files = []
+    for path in paths:
+        found = sorted(filter(_is_log, path.rglob("*"))) if path.is_dir() else [path]
+        if not found or not path.exists():
+            raise InputError(f"{path}: " + ("no such file" if found else "holds no .json or .jsonl file"))
+        files += found
+    return files
+
+
+def _is_log(path: Path) -> bool:
+    is_named_so = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
+    return is_named_so and not path.name.startswith(".") and path.is_file()
+
+
 def read_conversations(
     paths: Iterable[Path], advance: Callable[[int], None] = lambda _: None
 ) -> Iterator[Conversation]:
