@@ -27,6 +27,7 @@ from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 
 _PAGE = 20_000
+_GOES_AHEAD = (ALLOW, ALERT)
 _CAUSES = (NOT_ALLOWED, UNCOUNTED)
 
 
@@ -175,17 +176,17 @@ class _Backtest:
             STAGES[event.kind], event.tool if event.kind in (ACTION, OBSERVATION) else ""
         ):
             if row.findings:
-                self._compare(row, ALLOW, False, [], ())
+                self._compare(row, ALLOW, [], ())
             return None
         step, masked = trace.recorded.step(writer, event, detail, as_decided=False)
         step.attempted, step.succeeded = trace.attempted, trace.succeeded
         approved, answers = (record.approved, record.opa) if record else (False, None)
         found = self._engine.rehearse(step, not event.flags & IMPORTED, approved, masked, answers)
-        self._compare(row, found.decision.verdict, found.decision.blocked, [*found.fired], found.unevaluated)
+        self._compare(row, found.decision.verdict, [*found.fired], found.unevaluated)
         return step, found.decision
 
     def _compare(
-        self, row: StoredEvent, verdict: str, blocked: bool, fired: list[str], unevaluated: tuple[str, ...]
+        self, row: StoredEvent, verdict: str, fired: list[str], unevaluated: tuple[str, ...]
     ) -> None:
         report, event = self.report, row.event
         was = event.verdict or ALLOW
@@ -197,12 +198,12 @@ class _Backtest:
         before = [name for name in names if not name.startswith(BUILT_IN) or name in _CAUSES]
         fires = [name for name in fired if name not in before]
         stops = [name for name in before if name not in fired and name not in unevaluated]
-        if unevaluated and verdict in (ALLOW, ALERT) and not (fires or stops):
+        if unevaluated and verdict in _GOES_AHEAD and not (fires or stops):
             return  # nothing is known to change
         if fires or stops or verdict != was:
             report.changed += 1
-            report.newly_blocked += blocked and not event.flags & BLOCKED
-            report.newly_allowed += not blocked and bool(event.flags & BLOCKED)
+            report.newly_blocked += was in _GOES_AHEAD and verdict not in _GOES_AHEAD
+            report.newly_allowed += was not in _GOES_AHEAD and verdict in _GOES_AHEAD
             if len(report.changes) < self._max_changes:
                 place = (event.trace_id.hex(), row.seq, event.time, event.kind, event.tool)
                 report.changes.append(Change(*place, was, verdict, fires, stops))

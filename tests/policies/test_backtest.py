@@ -1,3 +1,5 @@
+import json
+
 from policy_helpers import ALLOW_ALL, attempt, deny_unless, guard_of, text_of
 
 from execproof.audit import backtest as module
@@ -11,6 +13,24 @@ SPENT = {"name": "spent", "target": PAY, "add": "action.params.x", "per": "conte
 
 def limit(most):
     return ALLOW_ALL, deny_unless(f"context.spent + action.params.x <= {most}", target=PAY)
+
+
+def test_retail_history_gives_the_same_violations_and_changes_nothing(home, shared, cli):
+    cli("import", *sorted((shared / "data" / "traces").glob("*retail*")))
+    tables = " UNION ALL ".join(
+        f"SELECT '{name}', count(), sum(cityHash64(toString(tuple(*)))) FROM {name} FINAL"
+        for name in ("event_rows", "violation_rows", "policy_rows", "log_rows")
+    )
+    stored = ["query", f"SELECT * FROM ({tables}) ORDER BY 1"]
+    before = cli(*stored).stdout
+    report = json.loads(cli("policy", "backtest", shared / "policies" / "retail.yaml", "--json").stdout)
+    assert report["violations"] == {"confirm_first": 24, "items_change_once": 9, "identify_first": 1}
+    assert (report["traces"], report["actions"], report["unevaluated"]) == (215, 1660, {})
+    assert sum(len(change["fires"]) for change in report["changes"]) == 34
+    shop = cli("policy", "backtest", shared / "policies" / "shop.yaml", "--limit", 2).stdout
+    assert "1,660 steps would change: 1,660 newly blocked" in shop
+    assert cli(*stored).stdout == before
+    assert not (home / "state").exists()
 
 
 def test_counters_replay_in_time_order_across_overlapping_traces(home, monkeypatch):
