@@ -8,6 +8,7 @@ checks offsets itself and does not depend on it.
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -57,6 +58,7 @@ class ConsumerOnly(BootStrategy):
 
 class ConsumerApp(faust.App):
     BootStrategy = ConsumerOnly
+    logger = logging.getLogger("faust")
 
 
 class FaustDriver:

@@ -8,16 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
+from execproof.anchoring.trust import Trust
 from execproof.schemas import findings, wire
 from execproof.schemas.entries import Entry, Tombstones
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import Event, Run
 from execproof.schemas.findings import Finding, Rejection, Violation, to_micros
-from execproof.schemas.keys import Keyring
+from execproof.schemas.keys import WRITER, Keyring
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.reader import Reader, Record
 from execproof.schemas.settings import Settings
@@ -52,7 +53,7 @@ class _PastJudge:
 class _PastAuditor:
     """Finds what was published before."""
 
-    digests = ()
+    digests: tuple[str, ...] = ()
 
     def __init__(self, store: Store, violations: Iterator[Violation]) -> None:
         self._store = store
@@ -65,18 +66,21 @@ class _PastAuditor:
     def refresh(self) -> None:
         """The past does not change."""
 
-    def learn(self, policies: dict[str, str]) -> None:
-        self._store.add_policies(policies)
+    def learn(self, texts: dict[str, str]) -> None:
+        self._store.add_policies(texts)
 
     def judge(self, trace_id: str) -> _PastJudge:
         return _PastJudge(self._found.get(trace_id, {}))
 
 
 class _Nowhere:
-    def violations(self, _: Sequence[Violation | Entry | Rejection]) -> None:
-        """The topics have them already."""
+    """The topics have all this already."""
 
-    entries = rejections = violations
+    def violations(self, violations: Sequence[Violation]) -> None: ...
+
+    def entries(self, entries: Sequence[Entry]) -> None: ...
+
+    def rejections(self, rejections: Sequence[Rejection]) -> None: ...
 
 
 class Rebuilder:
@@ -100,11 +104,13 @@ class Rebuilder:
         for rejection in self._decoded("rejected", wire.decode_rejection):
             self._refused[rejection.id] = to_micros(rejection.time) // 1000
             self._refused_traces.add(rejection.trace_id)
+        # Revoked keys too: what was refused at the time is in the rejected topic, and the rest was sealed.
+        keys = Trust.of_home(settings).keys_of(WRITER)
         spans = [range(held.start, min(held.stop, end)) for held, end in zip(extents, committed, strict=True)]
         for partition, (held, span) in enumerate(zip(extents, spans, strict=True)):
             origin = self._note_expired("events", partition, held)
             result.left_to_workers += len(held) - len(span)
-            pipeline = Pipeline(settings, store, _Nowhere(), partition, cast(Any, auditor))
+            pipeline = Pipeline(settings, store, _Nowhere(), partition, auditor, lambda: keys)
             for records in self._reader.read("events", partition, span):
                 for batch in read_runs(self._reader, records, origin):
                     pipeline.process([item for record, item in batch if not self._was_refused(record, item)])

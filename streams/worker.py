@@ -231,7 +231,7 @@ class Worker:
             for place, slot in slots.items():
                 if slot.fetches:
                     self._serve(place, slot)
-            for slot in slots.values():
-                if isinstance(slot.lane, SealsLane):
-                    slot.lane.catch_up()
+            for place, slot in slots.items():
+                if isinstance(lane := self._lane(place, slot), SealsLane):
+                    lane.catch_up()
         self.revoke()

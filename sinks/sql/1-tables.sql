@@ -1,4 +1,5 @@
 -- Every write may be repeated, so every table folds equal keys together and the views read FINAL.
+-- Tables that hold erasable data delete replaced parts at once, which is safe because merges are synced.
 
 -- Ordered by the trace's start: a trace is one range, and new parts do not overlap old ones.
 CREATE TABLE IF NOT EXISTS event_rows (
@@ -30,7 +31,9 @@ CREATE TABLE IF NOT EXISTS event_rows (
     INDEX by_session session TYPE bloom_filter(0.001) GRANULARITY 1,
     INDEX by_time time TYPE minmax GRANULARITY 1
 ) ENGINE = ReplacingMergeTree ORDER BY (started, trace_id, seq)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
+    cleanup_delay_period_random_add = 0;
 
 -- Workers write the trace's growth; the sequencer writes its seal as (size, log index, root, faults).
 CREATE TABLE IF NOT EXISTS trace_rows (
@@ -43,7 +46,9 @@ CREATE TABLE IF NOT EXISTS trace_rows (
     partition SimpleAggregateFunction(max, UInt32) CODEC(ZSTD),
     seal SimpleAggregateFunction(max, Tuple(UInt64, UInt64, String, String)) CODEC(ZSTD)
 ) ENGINE = AggregatingMergeTree ORDER BY trace_id
-SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
+    cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS violation_rows (
     id String CODEC(ZSTD),
@@ -64,7 +69,9 @@ CREATE TABLE IF NOT EXISTS violation_rows (
     INDEX by_trace trace_id TYPE bloom_filter(0.001) GRANULARITY 1,
     INDEX by_stored stored TYPE minmax GRANULARITY 1
 ) ENGINE = ReplacingMergeTree ORDER BY (time, id)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
+    cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS log_rows (
     idx UInt64 CODEC(Delta, ZSTD),
@@ -79,7 +86,7 @@ CREATE TABLE IF NOT EXISTS log_rows (
     INDEX by_kind JSONExtractString(statement, 'type') TYPE set(8) GRANULARITY 1,
     INDEX by_trace JSONExtractString(statement, 'trace_id') TYPE bloom_filter(0.001) GRANULARITY 1
 ) ENGINE = ReplacingMergeTree ORDER BY idx
-SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
 -- The note is part of the key, so two different checkpoints of one size would both stay visible.
 CREATE TABLE IF NOT EXISTS checkpoint_rows (
@@ -87,7 +94,7 @@ CREATE TABLE IF NOT EXISTS checkpoint_rows (
     note String CODEC(ZSTD),
     time DateTime64(6, 'UTC')
 ) ENGINE = ReplacingMergeTree ORDER BY (size, note)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
 CREATE TABLE IF NOT EXISTS receipt_rows (
     size UInt64,
@@ -96,13 +103,13 @@ CREATE TABLE IF NOT EXISTS receipt_rows (
     receipt String CODEC(ZSTD),
     time DateTime64(6, 'UTC')
 ) ENGINE = ReplacingMergeTree ORDER BY (size, anchor, time)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
 CREATE TABLE IF NOT EXISTS policy_rows (
     digest String,
     text String CODEC(ZSTD)
 ) ENGINE = ReplacingMergeTree ORDER BY digest
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
 
 CREATE TABLE IF NOT EXISTS rejected_rows (
     id String,
@@ -112,4 +119,6 @@ CREATE TABLE IF NOT EXISTS rejected_rows (
     trace_id String,
     record String CODEC(ZSTD)
 ) ENGINE = ReplacingMergeTree ORDER BY id
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
+    cleanup_delay_period_random_add = 0;

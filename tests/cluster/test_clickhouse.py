@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ ROLES = Path(__file__).parents[2] / "deploy" / "clickhouse-roles.sql"
 
 
 def at(settings, url):
-    return settings.model_copy(update={"clickhouse": url})
+    return replace(settings, clickhouse=url)
 
 
 def record_a_trace(store):
@@ -104,7 +105,7 @@ def test_the_engine_accepts_the_replicated_tables_and_their_settings(served):
     """chDB has no Keeper, so this is as far as replication can be taken here."""
     store = Store(served)
     for statement in tables.statements(0, served.database, replicated=True):
-        parsed = store.value("SELECT formatQuerySingleLine({sql:String})", sql=statement)
+        parsed = store.value("SELECT formatQuerySingleLine({text:String})", text=statement)
         if parsed.startswith("CREATE TABLE"):
             engine = re.search(r"ENGINE = (\w+)", parsed)[1]
             sql = "SELECT supports_replication FROM system.table_engines WHERE name = {engine:String}"

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from base64 import b64encode
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from pathlib import Path
@@ -66,7 +67,7 @@ def registry():
 
 @pytest.mark.kafka
 def test_confluents_deserializer_reads_what_was_published(kafka, registry):
-    settings = kafka.model_copy(update={"schema_registry": f"http://me:p%40ss@{registry.address}"})
+    settings = replace(kafka, schema_registry=f"http://me:p%40ss@{registry.address}")
     for _ in range(2):
         Publisher(settings).runs(signed_runs(SigningKey(bytes(32))))
     assert [subject for subject, _ in registry.schemas] == [f"{kafka.topic('events')}-value"]
@@ -82,11 +83,11 @@ def test_confluents_deserializer_reads_what_was_published(kafka, registry):
 
 @pytest.mark.kafka
 def test_a_registry_that_refuses_stops_publishing(kafka, registry):
-    settings = kafka.model_copy(update={"schema_registry": f"http://me:hunter2@{registry.address}"})
+    settings = replace(kafka, schema_registry=f"http://me:hunter2@{registry.address}")
     with pytest.raises(Unavailable, match=r"schema registry at .*Unauthorized") as refusal:
         Publisher(settings).runs(signed_runs(SigningKey(bytes(32))))
     assert "hunter2" not in str(refusal.value)
-    away = kafka.model_copy(update={"schema_registry": f"http://127.0.0.1:{free_ports(1)[0]}"})
+    away = replace(kafka, schema_registry=f"http://127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(Unavailable, match="schema registry at"):
         Publisher(away).runs(signed_runs(SigningKey(bytes(32))))
 

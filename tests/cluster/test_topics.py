@@ -1,5 +1,6 @@
 import os
 import time
+from dataclasses import replace
 
 import pytest
 from aiokafka.partitioner import murmur2
@@ -23,7 +24,7 @@ KEY = SigningKey(bytes(32))
 
 
 def at(settings, kafka):
-    return settings.model_copy(update={"kafka": kafka})
+    return replace(settings, kafka=kafka)
 
 
 def test_topics_are_created_with_explicit_retention(real_broker, kafka):
