@@ -105,7 +105,8 @@ class _Capture:
         self.open.remove(identity)
         self.finished[identity] = owner
         if self.chars > MAX_CHARS:
-            self.chars = chars_before
+            self.chars = chars_before  # its siblings may still fit
+            self.values += MAX_VALUES // 8  # but the work was done, and is not repeated for ever
             return self._marker(f"over {MAX_CHARS:,} characters")
         return copy
 
@@ -128,8 +129,8 @@ class _Capture:
             slots = enumerate(copy)
         for slot, item in slots:
             kind = type(item)
-            if kind is str and item.isascii():
-                chars += len(item)
+            if kind is str and item.isascii() and (size := len(item)) <= MAX_CHARS:
+                chars += size
             elif kind is dict or kind is list:
                 copy[slot] = self._container(item, item, depth)
             elif kind is not float and kind is not bool and item is not None:

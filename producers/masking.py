@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any, Final
 
-from execproof.policies.functions.credentials import is_credential
+from execproof.policies.functions.credentials import credential_slots
 from execproof.policies.functions.detect import (
     KINDS,
     context_of,
@@ -57,7 +57,11 @@ class _Masker:
         if type(value) is dict:
             return self._dict(value, at, key)
         if type(value) is list:
-            return [self.value(item, _below(at, str(index)), key) for index, item in enumerate(value)]
+            secret = credential_slots(value)
+            return [
+                (self._credential if index in secret else self.value)(item, _below(at, str(index)), key)
+                for index, item in enumerate(value)
+            ]
         if isinstance(value, float | Decimal) and not math.isfinite(value):
             label = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
             return self._record({NON_FINITE}, at, self._placeholder(label))
@@ -65,29 +69,34 @@ class _Masker:
         masked, used = self._text(text, key)
         for kinds, placeholder in used:
             self._record(kinds, at, placeholder)
-        return masked if used else value
+        if not used:
+            return value
+        return masked if type(value) is str else used[0][1]
 
     def _dict(self, value: dict[str, Any], at: str, outer: str) -> dict[str, Any]:
         copy: dict[str, Any] = {}
         counts: dict[str, int] = {}
+        secret = set(credential_slots(value))
         for key, item in value.items():
             name, used = self._text(key, "")
             name = unused_name(name, copy, counts)
             place = _below(at, name)
             for kinds, placeholder in used:
                 self._record(kinds, place, placeholder)
-            if is_credential(key, item):
-                kinds = {"secret"} | kinds_in(item)
-                copy[name] = self._record(kinds, place, self._placeholder_for(kinds))
-            else:
-                copy[name] = self.value(item, place, context_of(key, outer))
+            hide = self._credential if key in secret else self.value
+            copy[name] = hide(item, place, context_of(key, outer))
         return copy
 
+    def _credential(self, value: Any, at: str, key: str) -> str:
+        kinds = {"secret"} | kinds_in(value, KINDS, key)
+        return self._record(kinds, at, self._placeholder_for(kinds))
+
     def _text(self, text: str, key: str) -> tuple[str, list[tuple[set[str], str]]]:
+        found = find(text, self.kinds, key) if text else []
+        if found and self.kinds != KINDS:  # a policy must still learn what else a placeholder hides
+            found = [span for span in find(text, KINDS, key) if not span[2].isdisjoint(self.kinds)]
         pieces, used, position = [], [], 0
-        for start, end, kinds in find(text, self.kinds, key) if text else ():
-            if "secret" in kinds:  # a policy must still learn what else the placeholder hides
-                kinds |= kinds_in(text[start:end])
+        for start, end, kinds in found:
             placeholder = self._placeholder_for(kinds)
             pieces += [text[position:start], placeholder]
             used.append((kinds, placeholder))

@@ -57,7 +57,7 @@ def _attributes(value: object) -> dict[str, Any]:
 def _fields(value: object, fields: Iterable[tuple[str, object]]) -> dict[str, Any]:
     """Stored fields only: a property that shadows one is not run."""
     stored = _attributes(value) if type(value).__dictoffset__ else {}
-    found = {}
+    found: dict[str, Any] = {}
     for name, is_shown in fields:
         slot = getattr(type(value), name, None)
         if not is_shown:

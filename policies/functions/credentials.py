@@ -20,7 +20,7 @@ _SHAPES = "|".join(
 )
 _SURE_NAMES = (
     r"pass(?:word|wd|phrase|code)(?:[_-]?(?:hash|confirm|confirmation|[12]))?|[_-]pass|pwd|secrets?"
-    r"|credentials?|authorization|cookies?|cv[vc]2?|密码|(?:card[_-]?)?security[_-]?code"
+    r"|credentials?|authorization|cookies?|cv[vc]2?|密码|\\+u5bc6\\+u7801|(?:card[_-]?)?security[_-]?code"
     r"|(?:api|access|secret|private|signing|encryption|account|subscription|master|auth)[_ -]?keys?"
     r"|(?:access|refresh|auth|api|id|session|bearer|bot|security|private)[_ -]?token"
 )
@@ -38,7 +38,9 @@ _SHAPE_HINT = "|".join(
         r"--(?:password|token|api-key|secret|user) |curl ",
     ]
 )
-_NAMED = rf"""((?i:{_NAMES}))[\\"'\] ]*[:=>\x{{ff1a}}]"""
+_CLOSING = r"""(?:[\\"'\] \t]|\\t|(?:%|\\u00)2[27])*"""
+_SIGN = r"""(?:[:=>\x{ff1a}]|(?:%|\\u00)3[ADad]|["'],)"""
+_NAMED = f"((?i:{_NAMES})){_CLOSING}{_SIGN}"
 HINT = f"{_SHAPE_HINT}|{_NAMED}"
 
 _PLACEHOLDER = re.compile(r"\[masked [a-z_+]+(?: \d+)?\]")
@@ -46,7 +48,21 @@ _PAGING = ("page", "next", "cursor", "continuation", "sync", "idempotency", "pag
 _NO_VALUE = frozenset(["", "null", "none", "true", "false", "undefined"])
 
 
-def is_credential(name: str, value: object) -> bool:
+def credential_slots(container: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> list[Any]:
+    """The keys or indexes whose whole value is a credential, by the name that it is given."""
+    if not isinstance(container, dict):  # a header as a pair; ["password", "email"] is a list of columns
+        name = container[0].lower() if len(container) == 2 and isinstance(container[0], str) else ""
+        is_header = ("-" in name or name in ("authorization", "cookie")) and " " not in name
+        return [1] if is_header and _is_credential(name, container[1]) else []
+    slots = [key for key, value in container.items() if _is_credential(str(key), value)]
+    for name, slot in ("name", "value"), ("key", "value"), ("Name", "Value"), ("Key", "Value"):
+        given = container.get(name)
+        if isinstance(given, str) and " " not in given and _is_credential(given, container.get(slot)):
+            slots.append(slot)
+    return slots
+
+
+def _is_credential(name: str, value: object) -> bool:
     """Whether a field of this name, holding this value, is a credential as a whole."""
     certainty = _certainty(name[-48:])
     if not certainty or value is None or isinstance(value, bool) or value in ("", [], {}):
@@ -91,8 +107,9 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
         ]
     )
     value = (
-        r"[\\\"'\] ]*+(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
-        r"(?:[bu]?(?P<quote>\\{0,7}[\"'])|(?P<bare>[^\s\"'\\&,;<>(){}\[\]?=][^\s\"'\\&,;<>)}\]]*))"
+        r"[\\\"'\] \t]*+(?:,\s*+\\*+[\"'][Vv]alue\\*+[\"'])?"  # as in {"name": "Cookie", "value": ...}
+        r"(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
+        r"(?:[bu]?(?P<quote>\\{0,7}[\"'])|(?P<bare>[^\s\"'\\&,;<>){}\[\]?=][^\s\"'\\&,;<>}\]]*))"
     )
     return re.compile(shaped, re.ASCII), re.compile(value)
 
@@ -116,7 +133,7 @@ def _value_span(text: str, name: str, value: re.Match[str]) -> tuple[int, int] |
     """Where the credential after `name` lies, if it is one."""
     if quote := value["quote"]:
         start, end = value.end(), _closing_quote(text, value.end(), quote)
-        return (start, end) if is_credential(name, text[start : min(end, start + 64)]) else None
+        return (start, end) if _is_credential(name, text[start : min(end, start + 64)]) else None
     start, end = value.span("bare")
     bare = value["bare"]
     if bare.lower() in _NO_VALUE or bare.startswith(("http://", "https://")):
@@ -125,7 +142,7 @@ def _value_span(text: str, name: str, value: re.Match[str]) -> tuple[int, int] |
         is_element = text[max(0, value.start() - len(name) - 1)] in "<:"
         if not is_element:
             return None
-    if not is_credential(name, bare):
+    if not _is_credential(name, bare):
         return None
     if value["sign"] == ":" and name.lower().endswith(("authorization", "cookie")):
         rest = re.compile(r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+").match(text, end)

@@ -31,7 +31,9 @@ _PLAIN: Final = {
     **dict.fromkeys([0xA0, 0x2009, 0x200A, 0x200B, 0x202F, 0x3000], ord(" ")),
     **dict.fromkeys(range(0x2010, 0x2016), ord("-")),
 }
-_ESCAPE: Final = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-fA-F]{4})|%20")
+_ESCAPE: Final = re.compile(
+    r"\\{1,8}(?:[nrt]|x[0-9a-f]{2}|u[0-9a-fA-F]{4})|%(?:2[026Cc]|3[ADad]|0[Aa]|[57][BDbd])"
+)
 
 
 @cache
@@ -70,7 +72,12 @@ def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
 
 
 def _blank(escape: re.Match[str]) -> str:
-    return ("\n" if escape[0] in ("\\n", "\\r") else " ").ljust(len(escape[0]))
+    """An escape's last character must not seem to be part of the next word or number."""
+    code = escape[0].lstrip("\\")
+    if len(code) == 1:
+        return (" " if code == "t" else "\n").ljust(len(escape[0]))
+    meant = chr(int(code[1:], 16)).translate(_PLAIN)
+    return (meant if meant in "\"'&,:=[]{}\n" else " ").ljust(len(escape[0]))
 
 
 def text_of(value: object) -> str:
@@ -89,12 +96,12 @@ def context_of(key: str, outer: str) -> str:
 def kinds_in(value: Any, kinds: tuple[str, ...] = KINDS, key: str = "") -> set[str]:
     """Which of the kinds occur anywhere in a value, its keys included."""
     found: set[str] = set()
+    if "secret" in kinds and isinstance(value, dict | list | tuple) and credentials.credential_slots(value):
+        found.add("secret")
     if isinstance(value, dict):
         for name, item in value.items():
             name = str(name)
             found |= kinds_in(name, kinds) | kinds_in(item, kinds, context_of(name, key))
-            if "secret" in kinds and credentials.is_credential(name, item):
-                found.add("secret")
     elif isinstance(value, list | tuple):
         for item in value:
             found |= kinds_in(item, kinds, key)

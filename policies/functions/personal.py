@@ -30,7 +30,7 @@ def _hint_for(words: str) -> str:
 
 
 CARD_HINT = (
-    rf"(?:^\.?|[^0-9A-Z.]|\D\.|\\u[0-9A-F]{{4}}){_DIGIT}{{13}}"  # not a fraction, nor the tail of an IBAN
+    rf"(?:^\.?|[^0-9A-Z.]|\D\.|(?:\\u..|%)..){_DIGIT}{{13}}"  # not a fraction, nor the tail of an IBAN
     rf"|{_DIGIT}{{4}}{_GAP}{_DIGIT}{{4,6}}{_GAP}{_DIGIT}{{4}}"
     rf"|{_hint_for(_CARD_WORDS)}(?:{_DIGIT}(?:{_GAP})?){{12}}"
 )

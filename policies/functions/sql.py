@@ -4,7 +4,9 @@ The database is unknown, so text that dialects would split into strings, comment
 is refused before parsing. What remains reads the same everywhere.
 """
 
+import logging
 import re
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,13 @@ _PLAIN_FUNCTIONS = re.compile(
     r"|total|printf|len|to_(?:char|date|timestamp)|from_unixtime|unix_timestamp|curdate|isnull|nvl"
     r"|jsonb?_(?:agg|array|array_length|build_object|valid)|make_date|btrim|cardinality"
 )
+
+# Reserved words that sqlglot would take for an alias. SQL Server needs no semicolon between statements.
+_NOT_A_READ = r"(?i)(?<![\w.\[])(?:table|into|delete|update|drop|exec|execute|shutdown|grant)\b|:="
+
+# sqlglot's warnings quote the statement, which is not masked yet.
+_parsing = ContextVar("execproof.parsing_sql", default=False)
+logging.getLogger("sqlglot").addFilter(lambda record: not _parsing.get())
 
 
 def tables(sql: object) -> list[str]:
@@ -62,20 +71,19 @@ def _parse(sql: str) -> "exp.Query":
     if any(match["doubt"] for match in _QUOTED_OR_COMMENT.finditer(sql)):
         raise ValueError("tables() refuses quotes, escapes or comments that databases read differently")
     code = _QUOTED_OR_COMMENT.sub(" ", sql).strip().rstrip("; \t\r\n")
-    # Checked before parsing, because sqlglot logs the text of statements that it does not know.
     if ";" in code or not re.match(r"(?i)[\s(]*(?:select|with)\b", code) or re.search(_NOT_A_READ, code):
         raise ValueError("tables() needs exactly one read-only statement")
+    _parsing.set(True)
     try:
-        statement = sqlglot.parse(sql, read="sqlite")[0]  # this dialect takes all three kinds of quoting
+        # This dialect takes all three kinds of quoting. Without a limit, backtracking can be exponential.
+        statement = sqlglot.parse(sql, read="sqlite", max_nodes=2000 + 2 * len(sql))[0]
     except Exception:  # its messages quote the statement, and odd input raises more than ParseError
         raise ValueError("tables() cannot parse the statement") from None
+    finally:
+        _parsing.set(False)
     if not isinstance(statement, exp.Query):
         raise ValueError("tables() needs exactly one read-only statement")
     return statement
-
-
-# Reserved words that sqlglot would take for an alias. SQL Server needs no semicolon between statements.
-_NOT_A_READ = r"(?i)(?<![\w.\[])(?:table|into|delete|update|drop|exec|execute|shutdown|grant)\b|:="
 
 
 def _refuse_unless_plain(node: Any) -> None:

@@ -65,11 +65,11 @@ def request_steps(request: dict[str, Any]) -> list[Step]:
     messages = first(request, "messages", "input", "contents")
     if messages is None:
         raise ValueError("a request needs `messages` or `input`")
+    if isinstance(messages, str) and "messages" not in request:
+        messages = [{"role": "user", "content": messages}]
     system = first(request, "system", "instructions")
     prompt = steps_of({"role": "system", "content": system}) if system else []
-    return prompt + steps_of_all(
-        [{"role": "user", "content": messages}] if type(messages) is str else messages
-    )
+    return prompt + steps_of_all(messages)
 
 
 def response_steps(response: dict[str, Any]) -> list[Step]:
@@ -91,6 +91,7 @@ class Exchanges:
     def __init__(self) -> None:
         self.conversations: list[Conversation] = []
         self._continued_by: dict[Hashable, Transcript] = {}
+        self._unanswered: dict[Hashable, Transcript] = {}  # by the request, which may be retried
 
     def add(self, exchange: dict[str, Any], origin: str) -> None:
         request = as_object(exchange["request"], "`request`")
@@ -106,11 +107,15 @@ class Exchanges:
         links = [str(held)] if held else [_link(step, opening) for step in turns]
         links += [likeness(step) for step in turns[:1]]  # the opening may have been trimmed away
         transcript = next((self._continued_by[link] for link in links if link in self._continued_by), None)
+        attempt = tuple(map(likeness, sent)) if self._unanswered or not received else ()
+        transcript = self._unanswered.pop(attempt, transcript)
         if transcript is None:
             transcript = Transcript()
             self.conversations.append(
                 Conversation(str(response.get("id") or ""), transcript.steps, origin=origin)
             )
+        if not received:
+            self._unanswered[attempt] = transcript
         transcript.add(sent, received, repeats_history=not held)
         for name in filter(None, [response.get("id"), request.get("conversation")]):
             self._continued_by[str(name)] = transcript

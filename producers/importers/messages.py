@@ -142,6 +142,8 @@ def _spoken(message: dict[str, Any], kind: str) -> list[Step]:
     content = first(message, "content", "parts", "refusal")
     if not message.keys() & {"content", "parts", "refusal", "tool_calls", "function_call"} and kind != ANSWER:
         raise ValueError("a message needs `content`")
+    if unknown := [name for name in message if _is_unknown_call_field(name) and message[name]]:
+        raise ValueError(f"unknown field {unknown[0][:40]!r}; tool calls belong in `tool_calls`")
     texts = []
     for part in content if isinstance(content, list) else [content]:
         special = _special_part(part) if isinstance(part, dict) else None
@@ -160,6 +162,12 @@ def _spoken(message: dict[str, Any], kind: str) -> list[Step]:
     metadata = message.get("response_metadata")
     model = first(metadata, "model_name", "model") if isinstance(metadata, dict) else message.get("model")
     return usage_steps(first(message, "usage_metadata", "usage"), model) + steps
+
+
+def _is_unknown_call_field(name: object) -> bool:
+    spelt = str(name).lower().replace("_", "").replace("-", "")
+    holds_calls = spelt in ("toolcalls", "toolcall", "functioncall", "functioncalls", "toolinvocations")
+    return holds_calls and name not in ("tool_calls", "function_call")
 
 
 def _listed_calls(message: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,247 @@
+import json
+import math
+import runpy
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from execproof.policies.functions.detect import KINDS, kinds_in
+from execproof.policies.functions.pii import pii
+from execproof.producers.capture import capture
+from execproof.producers.importers.files import read_conversations
+from execproof.producers.masking import MAX_PLACES, mask
+from execproof.schemas.events import from_json
+
+ROOT = Path(__file__).parents[2]
+CARD = "4111111111111111"
+FILLER = "Ab1" * 14  # credentials are put together here, so that scanners of repositories stay quiet
+
+
+def stored(value, personal=False):
+    content, is_json, masked = mask(capture(value), personal)
+    return from_json(content) if is_json else content.decode(), masked
+
+
+# Each text, with the part that must go between « and ».
+CARDS = [
+    f"«{CARD}»",
+    "pay «4111 1111 1111 1111».",
+    "«4111-1111-1111-1111» 123",
+    "«3782 822463 10005»",
+    "«5555.5555.5555.4444»",
+    "1234 «4111 1111 1111 1111» 12/28",
+    f"line\n«{CARD}»",
+    f"卡号是«{CARD}»。",
+    f"号«{CARD}»",
+    "«" + CARD.translate({digit: digit + 0xFEE0 for digit in range(48, 58)}) + "»",
+    "«4111\xa01111\xa01111\xa01111»",
+    "?n=«4111%201111%201111%201111»&a=1",
+    f"?q=pay%3D«{CARD}»",
+    f"CARD«{CARD}»",
+    f"No.«{CARD}»",
+    f"7,«{CARD}».0,x",
+    "my card is «630427373398»",
+    "note\ncc «630427373398»",
+]
+SECRETS = [
+    f"key «sk-proj-{FILLER}» here",
+    f"«sk_live_{FILLER}»",
+    f"\n«ghp_{FILLER}»",
+    "«AKIA" + "ABCDEFGH12345678»",
+    f"«xoxb-{FILLER}»",
+    f"«eyJ{FILLER}.eyJ{FILLER}.{FILLER}»",
+    f"a «-----BEGIN RSA PRIVATE KEY-----\n{FILLER}\n-----END RSA PRIVATE KEY-----» b",
+    "Authorization: «Digest abc def»\r\nHost: a",
+    "Cookie: «a=1; b=2»\nHost: a",
+    f"curl -H 'X: Bearer «{FILLER}»' a",
+    "curl -s -u ann:«hunter2» https://a.example",
+    "psql --password «hunter2» db",
+    "postgres://ann:«p@ss:1»@db.example/x",
+    "redis://:«hunter2»@cache",
+    "https://a.example/?api_key=«abc123»&page=2",
+    "https://a.example/?token=«abc123def»&page=2",
+    "export DB_PASSWORD=«hunter2»",
+    "PGPASSWORD=«hunter2» psql",
+    "Server=a;Pwd=«hunter2»;Database=b",
+    "password: «hunter2»\nuser: ann",
+    "password =\t«hunter2»",
+    "password\t= «hunter2»",
+    "password=«(hunter2)x»",
+    'password = "«two words»"',
+    '{"clientSecret": "«a\\"b»", "n": 1}',
+    "{'password': '«hunter2»'}",
+    '{"X-Api-Key": ["«hunter2»"]}',
+    '{"name": "DB_PASSWORD", "value": "«hunter2»"}',
+    "next=%2F%3Fpassword%3D«hunter2»",
+    "<password>«hunter2»</password>",
+    '{"密码": "«hunter2»"}',
+    "a?password\\u003d«hunter2»",
+]
+PERSONAL = [
+    ("email", "to «ann.o'neil+x@mail.example.co.uk»."),
+    ("email", "a\n«ann@example.com»"),
+    ("email", "https://a.example/unsubscribe?to=«ann@example.com»"),
+    ("iban", "«GB29NWBK60161331926819»"),
+    ("iban", "to «DE89 3704 0044 0532 0130 00» now"),
+    ("national_id", "«123-45-6789»"),
+    ("national_id", "SSN «123456789»"),
+    ("national_id", "身份证«11010519491231002X»。"),
+    ("phone", "«+44 20 7946 0958»"),
+    ("phone", "«(415) 555-2671»"),
+    ("phone", "«13812345678»"),
+    ("phone", "Phone: «0494 92 82 32»"),
+]
+HARMLESS = [
+    "4111111111111112",
+    "order #W2378156, item 4983901480, tracking 630427373398",
+    "1700000000004 1700000000000005 20240515100009",
+    "card added at 1700000000004",
+    "2024-05-15 2024-05-16 10:00:00",
+    "0.4111111111111111",
+    f"ab{CARD}cd",
+    "41111111-1111-1111-8111-411111111111",
+    "credit_card_9513926",
+    "Reset your password: https://a.example/reset",
+    "the bearer of this letter; Basic Economy",
+    "task-management-and-planning-overview",
+    "secretary: Ann, max_tokens=100, token: ETH, next_page_token=abc123def",
+    '{"password": null, "api_key": ""}',
+    "password=[masked secret] [masked card]",
+    "https://a.example:8443/@ann",
+    "192.168.100.200 logo@2x.png",
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "marked"),
+    [*(("card", text) for text in CARDS), *(("secret", text) for text in SECRETS), *PERSONAL],
+)
+def test_exactly_the_sensitive_part_goes(kind, marked):
+    before, part, after = marked.replace("»", "«").split("«")
+    text, expected = before + part + after, f"{before}[masked {kind}]{after}"
+    personal = kind not in ("card", "secret")
+    assert pii(text) == [kind]
+    assert stored(text, personal) == (expected, [{"kind": kind, "at": "", "placeholder": f"[masked {kind}]"}])
+    assert stored({"a": [text]}, personal)[0] == {"a": [expected]}
+    assert stored(expected, personal) == (expected, [])
+    if personal:
+        assert stored(text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    "marked", [text for text in CARDS + SECRETS if text.replace("»", "«").split("«")[1].isascii()]
+)
+def test_json_text_hides_nothing(marked):
+    part = marked.replace("»", "«").split("«")[1]
+    text = marked.replace("«", "").replace("»", "")
+    for _ in range(2):
+        text, part = json.dumps({"a": text}), json.dumps(part)[1:-1]
+        assert part in text
+        assert part not in stored(text)[0]
+
+
+@pytest.mark.parametrize("text", HARMLESS)
+def test_look_alikes_stay(text):
+    assert stored([text], personal=True) == ([text], [])
+    assert pii(text) == []
+
+
+def test_full_width_punctuation():
+    assert stored("密码\uff1ahunter2")[0] == "密码\uff1a[masked secret]"
+
+
+def test_numbers_keys_and_named_fields():
+    value = {
+        "a/b": [int(CARD), float(CARD), Decimal(CARD)],
+        CARD: 1,
+        "5555555555554444": 2,
+        "card": {"number": 630427373398, "cvv": 123},
+        "headers": [["X-Api-Key", "hunter2"], {"name": "Authorization", "value": "hunter2"}],
+        "credentials": {"user": "ann", "pin": 1},
+        "columns": ["password", "name"],
+        "password": None,
+        "has_password": True,
+        "token": "ETH",
+    }
+    content, masked = stored(value)
+    assert content == {
+        "a/b": ["[masked card]"] * 3,
+        "[masked card]": 1,
+        "[masked card] #2": 2,
+        "card": {"number": "[masked card]", "cvv": "[masked secret]"},
+        "headers": [["X-Api-Key", "[masked secret]"], {"name": "Authorization", "value": "[masked secret]"}],
+        "credentials": "[masked secret]",
+        **{name: value[name] for name in ["columns", "password", "has_password", "token"]},
+    }
+    assert [entry["at"] for entry in masked][:5] == [
+        *(f"/a~1b/{index}" for index in range(3)),
+        "/[masked card]",
+        "/[masked card] #2",
+    ]
+
+
+def test_a_typed_placeholder_does_not_count():
+    content, masked = stored({"typed": "[masked card]", "real": CARD})
+    assert content == {"typed": "[masked card]", "real": "[masked card 2]"}
+    assert pii(content["real"], masked) == ["card"]
+    assert pii(content["typed"], masked) == pii(content) == []
+
+
+def test_a_placeholder_tells_all_that_it_hides():
+    content, masked = stored({"secret": {"to": "ann@example.com", "pay": CARD}})
+    assert pii(content, masked) == ["card", "email", "secret"]
+
+
+def test_non_finite_numbers_stay_visible():
+    content, masked = stored([math.nan, math.inf, Decimal("-Infinity"), None, "[NaN]"])
+    assert content == ["[NaN 2]", "[Infinity]", "[-Infinity]", None, "[NaN]"]
+    assert {entry["kind"] for entry in masked} == {"non_finite"}
+    assert pii(content, masked) == []
+    assert mask(math.nan)[:2] == (b"[NaN]", False)
+    assert mask([None, Decimal("0.10")]) == (b"[null,0.10]", True, [])
+
+
+def test_the_list_of_places_is_bounded():
+    content, masked = stored({"k" * 5000: [CARD], "rows": [CARD] * 3000})
+    assert CARD not in str(content)
+    assert len(masked) == MAX_PLACES
+    assert max(len(entry["at"]) for entry in masked) < 20
+
+
+pieces = [text.replace("«", "").replace("»", "") for text in CARDS + SECRETS + [t for _, t in PERSONAL]]
+texts = st.lists(st.sampled_from(pieces + HARMLESS[:5]), max_size=3).map(" \n".join)
+keys = st.sampled_from(["a", "card", "ssn", "phone", "password", "number"])
+leaves = texts | st.sampled_from([630427373398, 123456789, int(CARD), None, 1.5])
+
+
+@given(st.recursive(leaves, lambda v: st.lists(v) | st.dictionaries(keys, v), max_leaves=5), st.booleans())
+def test_an_audit_learns_what_an_inline_policy_does(value, personal):
+    assert pii(value) == sorted(kinds_in(value, KINDS))
+    content, masked = stored(value, personal)
+    assert pii(content, masked) == pii(value)
+    assert not set(pii(content)) & set(KINDS if personal else ["card", "secret"])
+
+
+def test_real_traces_lose_only_their_passwords(shared):
+    changed = []
+    for conversation in read_conversations((shared / "data" / "traces").glob("*.gz")):
+        for step in conversation.steps:
+            content, masked = stored(step.value)
+            assert masked or content == step.value
+            changed += [content] if masked else []
+    assert changed == [{"password": "[masked secret]"}] * 6
+
+
+def test_the_published_accuracy(shared):
+    accuracy = runpy.run_path(ROOT / "benchmarks" / "masking.py")["accuracy"]
+    counts = accuracy(shared / "data" / "pii" / "presidio-synth.jsonl.gz")
+    page = (ROOT / "docs" / "masking.md").read_text()
+    for kind in "card", "iban", "email", "national_id", "phone":
+        found = counts[kind]
+        recall, precision = found["covered"] / found["labelled"], found["right"] / found["reported"]
+        assert recall >= 0.95 or kind == "phone"
+        assert f"| `{kind}` | {found['labelled']} | {recall:.2f} | {precision:.2f} |" in page
+    assert not counts["secret"]
