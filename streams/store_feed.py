@@ -111,4 +111,5 @@ class StoreFeed:
 def _violation(row: Any) -> tuple[Violation, Place]:
     fields = dict(zip(Violation.__struct_fields__, row, strict=False))
     place = Place(row[-1], fields["time"], fields["seq"], fields["id"])
-    return Violation(**fields | {"time": to_datetime(place.time), "notify": tuple(fields["notify"])}), place
+    fields.update(time=to_datetime(place.time), notify=tuple(fields["notify"]))
+    return Violation(**fields), place

@@ -18,7 +18,9 @@ _WAIT_SECONDS = 0.2
 
 
 class Feed(Protocol):
-    caught_up: bool  # the last read found nothing more to come
+    @property
+    def caught_up(self) -> bool:
+        """The last read found nothing more to come."""
 
     def read(self, seconds: float) -> list[tuple[Violation, Any]]:
         """The next violations, each with its place. Waits that long for the first."""

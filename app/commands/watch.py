@@ -48,7 +48,12 @@ def watch(
 
     stop = stop_on_signal()
     with violations(group, since=_age(since) if since else None, follow=follow) as subscription:
-        threading.Thread(target=lambda: stop.wait() and subscription.close(), daemon=True).start()
+
+        def close_when_asked() -> None:
+            stop.wait()
+            subscription.close()
+
+        threading.Thread(target=close_when_asked, daemon=True).start()
         if follow:
             print("Watching for violations. Ctrl-C stops.", file=sys.stderr, flush=True)
         printed = 0

@@ -1,0 +1,106 @@
+"""`execproof hook`: commands that a coding agent runs around its tool calls."""
+
+import getpass
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from execproof.schemas.errors import ExecproofError, InputError
+
+if TYPE_CHECKING:
+    from execproof.producers.guard import Guard
+
+app = typer.Typer(no_args_is_help=True, help="Guard and record Claude Code through its hooks.")
+
+BLOCK = 2  # any other failing exit code lets the tool run
+MAX_INPUT_BYTES = 64 << 20
+_EVENTS = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop", "SessionEnd")
+_GATES = _EVENTS[:2]
+
+Policies = Annotated[Path | None, typer.Option(help="Default: the setting `policies`.")]
+RecordOnly = Annotated[bool, typer.Option("--record-only", help="Record with no policies.")]
+Agent = Annotated[str, typer.Option(help="The agent's name in policies and evidence.")]
+User = Annotated[str | None, typer.Option(help="The user's id. Default: the login name.")]
+
+
+@app.command("claude-code")
+def claude_code(
+    policies: Policies = None,
+    record_only: RecordOnly = False,
+    agent: Agent = "claude-code",
+    user: User = None,
+    home: Annotated[Path | None, typer.Option(help="Default: the setting `home`.")] = None,
+) -> None:
+    """Answer the hook event on stdin. If anything fails, the tool does not run.
+
+    Example: execproof hook claude-code --policies coding.yaml < event.json
+    """
+    given: Any = None
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a waiting approval is withdrawn
+        text = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+        if len(text) > MAX_INPUT_BYTES:
+            raise InputError(f"the hook's input is over {MAX_INPUT_BYTES} bytes")
+        given = json.loads(text)
+        from execproof.producers.adapters.claude_code import Hook, read_input
+
+        event = read_input(given)
+        reply = Hook(_guard(policies, record_only, agent, home), event, user or getpass.getuser()).answer()
+    except BaseException as error:
+        reply = _fail_closed(given if isinstance(given, dict) else {}, error)
+    print(json.dumps(reply))
+
+
+def _guard(policies: Path | None, record_only: bool, agent: str, home: Path | None = None) -> "Guard":
+    from execproof.producers.guard import Guard
+    from execproof.schemas.settings import load_settings
+
+    settings = load_settings(home=home, policies=policies)
+    if (record_only and policies) or not (record_only or settings.policies):
+        raise InputError("give either --policies (or the setting `policies`) or --record-only")
+    return Guard(None if record_only else settings.policies, agent, settings=settings)
+
+
+def _fail_closed(given: dict[str, Any], error: BaseException) -> dict[str, Any]:
+    from execproof.audit.text import printable
+
+    cause = str(error) if isinstance(error, ExecproofError) else f"{type(error).__name__}: {error}"
+    message, event = f"execproof could not check this: {printable(cause)}", given.get("hook_event_name")
+    print(message, file=sys.stderr)
+    if event == "PostToolUse":  # the tool has run, and an exit code would not hide its result
+        from execproof.producers.adapters.claude_code import withhold
+
+        return withhold(str(given.get("tool_name")), given.get("tool_response"), message)
+    raise typer.Exit(3 if event in ("Stop", "SessionEnd") else BLOCK)  # blocking Stop means "go on"
+
+
+@app.command("settings")
+def print_settings(
+    policies: Policies = None,
+    record_only: RecordOnly = False,
+    agent: Agent = "claude-code",
+    user: User = None,
+) -> None:
+    """Check the policies, and print the hooks for Claude Code's settings.json.
+
+    Example: execproof hook settings --policies coding.yaml > .claude/settings.local.json
+    """
+    settings = _guard(policies, record_only, agent).settings
+    # Everything is absolute, so the folder that Claude works in cannot choose other settings or code.
+    words = [sys.executable, "-P", "-m", "execproof", "hook", "claude-code", "--agent", agent]
+    words += ["--record-only"] if record_only else ["--policies", str(settings.policies)]
+    words += ["--home", str(settings.home), *(["--user", user] if user else [])]
+    command = f"cd {shlex.quote(str(Path.cwd()))} && {shlex.join(words)}"
+    hooks = {}
+    for event in _EVENTS:
+        hook: dict[str, Any] = {"type": "command", "command": command, "timeout": 60}
+        if event in _GATES:
+            timeout = int(settings.approval_seconds) + 60
+            hook |= {"command": f"{command} || exit {BLOCK}", "timeout": timeout, "onFailure": "block"}
+        hooks[event] = [{"hooks": [hook]}]
+    print(json.dumps({"hooks": hooks}, indent=2))

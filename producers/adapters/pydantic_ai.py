@@ -1,0 +1,95 @@
+"""A capability for Pydantic AI agents."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolReturn
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.messages import ModelResponse, TextContent, ToolReturnPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+from execproof.producers.adapters.runs import Adapter, Options, Run, readable
+from execproof.producers.guard import Guard
+from execproof.producers.refusals import Denied
+
+_run: ContextVar[Run | None] = ContextVar("execproof.pydantic_ai.run", default=None)
+
+
+class GuardCapability(AbstractCapability[Any]):
+    """Guards every tool that the agent runs in this process, and records each run as one trace."""
+
+    def __init__(self, guard: Guard | None = None, **options: Unpack[Options]) -> None:
+        super().__init__()
+        self._adapter = Adapter(guard, **options)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """It holds a Guard, which an agent's spec cannot."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        # Not `wrap_tool_execute`: other capabilities may still change the arguments after that hook.
+        return _GuardedToolset(toolset, self._adapter)
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        run = self._adapter.start(ctx, ctx.user_id, ctx.conversation_id)
+        token = _run.set(run)
+        try:
+            with run.closing_on_error():
+                run.instruction(_text(ctx.prompt))
+                result = await handler()
+                if not isinstance(result.output, DeferredToolRequests):
+                    run.answer(result.output)
+        finally:
+            _run.reset(token)
+        run.close()
+        return result
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        if run := _run.get():
+            run.thought(response.thinking or "")
+            if response.tool_calls:
+                run.thought(response.text or "")
+            run.usage(response.usage.input_tokens, response.usage.output_tokens, response.model_name)
+        return response
+
+
+@dataclass
+class _GuardedToolset(WrapperToolset[Any]):
+    adapter: Adapter
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        run = _run.get()
+        try:
+            return await self.adapter.call(
+                run.trace_for(self.adapter.guard) if run else None,
+                name,
+                tool_args,
+                ctx.tool_call_id,
+                lambda: self.wrapped.call_tool(name, tool_args, ctx, tool),
+                _outcome,
+            )
+        except Denied as denied:
+            raise ToolFailed(str(denied)) from None
+
+
+def _outcome(result: Any) -> tuple[Any, bool]:
+    if isinstance(result, ToolReturn):  # its metadata is not for the model
+        shown = result.return_value
+        result = shown if result.content is None else {"return_value": shown, "content": result.content}
+    return readable(result, lambda: ToolReturnPart("", result).model_response_str()), False
+
+
+def _text(prompt: Any) -> str:
+    parts = [prompt] if isinstance(prompt, str) else prompt or ()
+    texts = (part.content if isinstance(part, TextContent) else part for part in parts)
+    return "\n".join(text for text in texts if isinstance(text, str))
