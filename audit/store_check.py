@@ -18,7 +18,7 @@ from execproof.anchoring.trace_check import Grounds, TraceCheck, check_policy_te
 from execproof.anchoring.trust import Trust
 from execproof.audit import pages
 from execproof.audit.columns import ColumnCheck, Copies, check_views
-from execproof.audit.log_check import Covered, LogCheck, check_since
+from execproof.audit.log_check import PAGE, Covered, LogCheck, check_since
 from execproof.audit.proofs import check_stored_trace, read_tombstones
 from execproof.audit.scratch import Scratch
 from execproof.policies.replay import MISMATCH
@@ -163,7 +163,8 @@ class _StoreCheck:
                 self.report.erasures += 1
             elif statement is None:
                 self.report.strays += 1
-            self._advance(1)
+            if row.index % PAGE == PAGE - 1 or row.index == size - 1:
+                self._advance(row.index + 1 - self._done)
 
     def _check_traces(self) -> None:
         store, scratch, report = self._store, self._scratch, self.report
@@ -233,8 +234,7 @@ class _StoreCheck:
 
     def _advance(self, rows: int) -> None:
         self._done += rows
-        if rows > 1 or not self._done % 1000:
-            self._progress(self._done, max(self._done, self._total))
+        self._progress(self._done, max(self._done, self._total))
 
     def _fail(self, problem: str) -> None:
         self.failures += 1

@@ -30,11 +30,12 @@ def delete(where="1", table="event_rows"):
 
 
 def copy(changes, where, table="event_rows"):
-    return f"INSERT INTO {table} SELECT * REPLACE ({changes}) FROM pristine.{table} WHERE {MINE} AND {where}"
+    rows = f"SELECT * FROM pristine.{table} WHERE {MINE} AND {where}"
+    return f"INSERT INTO {table} SELECT * REPLACE ({changes}) FROM ({rows})"
 
 
 def move(old, new):
-    return copy(f"{new} AS seq", f"event_rows.seq = {old}")
+    return copy(f"{new} AS seq", f"seq = {old}")
 
 
 TRACE_EDITS = {
@@ -50,7 +51,7 @@ TRACE_EDITS = {
     "delete an event": ([delete("seq = 4")], "event 4: it is missing"),
     "delete the first event": ([delete("seq = 0")], "event 0: it is missing"),
     "delete and renumber": ([move(5, 4), move(6, 5), delete("seq = 6")], "event 3: it is not the event"),
-    "insert an event": ([copy("7 AS seq, 7 AS position", "event_rows.seq = 5")], "event 7: no writer signed"),
+    "insert an event": ([copy("7 AS seq, 7 AS position", "seq = 5")], "event 7: no writer signed"),
     "insert in the middle": ([move(6, 7), move(5, 6), move(2, 5)], "event 4: it is not the event"),
     "reorder events": ([move(2, 4), move(4, 2)], "event 1: it is not the event"),
     "duplicate a signed event": ([move(6, 7)], "event 7: it repeats"),
