@@ -119,6 +119,8 @@ class Database:
 
     def insert(self, table: str, columns: Sequence[str], values: Iterable[Any]) -> None:
         """Insert rows given as one flat series of values, with times in microseconds."""
-        if block := b"".join(map(_pack, values)):
+        if listed := list(values):
+            # One array is packed far faster than its items; its header is then cut off.
+            block = _pack(listed)[1 if len(listed) < 16 else 3 if len(listed) < 1 << 16 else 5 :]
             with reaching_clickhouse():
                 self.client.raw_insert(table, columns, block, self._insert_settings, "MsgPack")

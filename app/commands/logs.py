@@ -41,6 +41,8 @@ class _Repeats(logging.Filter):
             if 0 <= record.created - self._shown.get(place, 0) < REPEAT_SECONDS:
                 return False
             self._shown[place] = record.created
+            if record.name.startswith("aiokafka") and record.levelno == logging.ERROR:
+                record.levelname = "WARNING"  # it tries again by itself
         return True
 
 
