@@ -91,6 +91,10 @@ def main(folder):
                 f"{len(runaways & flagged.keys())} of {len(runaways)} "
                 f"runaways, {len(others)} of {len(traces) - len(runaways)} others: {dict(kinds)}"
             )
+    shifted = {name: calls for name, calls in traces.items() if by_domain(name) in ("retail", "airline")}
+    scored = held_out(shifted, one_agent, by_domain)
+    airline = [bool(scored[name]) for name in scored.keys() - runaways if by_domain(name) == "airline"]
+    print(f"trained on retail: {sum(airline)} of {len(airline)} other airline conversations")
     for name, found in sorted(held_out(traces, one_agent, halves).items()):
         for finding in found:
             print(f"  {name} ({len(traces[name])} calls): {finding.reason}")

@@ -10,6 +10,7 @@ from execproof.policies.functions.detect import (
     KINDS,
     context_of,
     find,
+    hinted,
     hinter,
     kinds_in,
     text_of,
@@ -34,8 +35,7 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
     kinds = KINDS if personal else _ALWAYS
     is_json = type(snapshot) is not str
     content = to_json(snapshot) if is_json else snapshot.encode()
-    # NaN and infinities are encoded as null, and then do not decode to what they were.
-    if not hinter(kinds)(content) and not (is_json and b"null" in content and from_json(content) != snapshot):
+    if not hinter(kinds)(content) and not (is_json and _has_non_finite(snapshot, content)):
         return content, is_json, []
     masker = _Masker(content, kinds)
     masked = masker.value(snapshot, "", "")
@@ -46,6 +46,11 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
     return content, is_json, entries
 
 
+def _has_non_finite(value: Any, encoded: bytes) -> bool:
+    """NaN and infinities are encoded as null, and then do not decode to what they were."""
+    return b"null" in encoded and from_json(encoded) != value
+
+
 class _Masker:
     def __init__(self, original: bytes, kinds: tuple[str, ...]) -> None:
         self.original = original
@@ -54,6 +59,10 @@ class _Masker:
         self.entries: dict[tuple[str, str, str], None] = {}  # an ordered set
 
     def value(self, value: Any, at: str, key: str) -> Any:
+        if at and type(value) in (dict, list):
+            encoded = to_json(value)
+            if not hinted(encoded, self.kinds, key) and not _has_non_finite(value, encoded):
+                return value
         if type(value) is dict:
             return self._dict(value, at, key)
         if type(value) is list:

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Final
 
 from execproof.policies.functions import credentials, personal
+from execproof.schemas.events import to_json
 
 Finder = Callable[[str, str], Iterable[tuple[int, int]]]
 Found = tuple[int, int, set[str]]  # start, end, kinds
@@ -48,15 +49,21 @@ def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
     return hints.Match  # type: ignore[no-any-return]
 
 
+def hinted(content: bytes, kinds: tuple[str, ...] = KINDS, key: str = "") -> tuple[str, ...]:
+    """Those of the kinds that UTF-8 text or JSON, standing under `key`, might hold."""
+    found = hinter(KINDS)(b"%b %b" % (key.encode(), content) if key else content)
+    return tuple(KINDS[index] for index in found if KINDS[index] in kinds) if found else ()
+
+
 def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
     """The sensitive spans of a text that stands under `key`, in order, with overlaps merged."""
-    hinted = hinter(kinds)(f"{key} {text}".encode(errors="replace"))
-    if not hinted:
+    kinds = hinted(text.encode(), kinds, key)
+    if not kinds:
         return []
     plain = text if text.isascii() else text.translate(_PLAIN)
     unescaped = _ESCAPE.sub(_blank, plain)
     spans = []
-    for kind in (kinds[index] for index in hinted):
+    for kind in kinds:
         finder = _DETECTORS[kind][1]
         # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
         for view in {plain, unescaped} if kind == "secret" else [unescaped]:
@@ -96,8 +103,12 @@ def context_of(key: str, outer: str) -> str:
 def kinds_in(value: Any, kinds: tuple[str, ...] = KINDS, key: str = "") -> set[str]:
     """Which of the kinds occur anywhere in a value, its keys included."""
     found: set[str] = set()
-    if "secret" in kinds and isinstance(value, dict | list | tuple) and credentials.credential_slots(value):
-        found.add("secret")
+    if isinstance(value, dict | list | tuple):
+        kinds = hinted(to_json(value), kinds, key)
+        if not kinds:
+            return found
+        if "secret" in kinds and credentials.credential_slots(value):
+            found.add("secret")
     if isinstance(value, dict):
         for name, item in value.items():
             name = str(name)

@@ -54,24 +54,27 @@ def _introduced(words: str, text: str, start: int, key: str) -> bool:
 
 def find_cards(text: str, key: str) -> Spans:
     """Numbers that pass the Luhn check, and either look issued or are introduced as a card."""
-    found = [*_cards_by_shape(text), *_cards_by_introduction(text, key)]
-    accounts = list(find_ibans(text, key)) if found else []
+    found = []
+    for run in _compiled(r"[0-9][0-9 .+-]{10,}[0-9]").finditer(text):  # far quicker than the patterns below
+        within = run.start(), run.end() + 1
+        found += [*_cards_by_shape(text, within), *_cards_by_introduction(text, key, within)]
+    accounts = list(find_ibans(text, key)) if any(not text[a:b].isdigit() for a, b in found) else []
     for start, end in found:
         index = bisect_right(accounts, (start, end))
         if not index or accounts[index - 1][1] < end:  # a spaced IBAN holds groups of four too
             yield start, end
 
 
-def _cards_by_shape(text: str) -> Spans:
+def _cards_by_shape(text: str, within: tuple[int, int]) -> Spans:
     gap = r"(?: - | {1,3}|[.+-])"
     grouped = rf"\d{{4}}{gap}(?:\d{{6}}{gap}\d{{4,5}}|\d{{4}}{gap}\d{{4}}{gap}\d{{1,4}}(?:{gap}\d{{3}})?)"
     candidates = rf"(?a)(?<![^\W_])(?<!\d\.)(?=(\d{{13,19}}|{grouped})(?![^\W_]))"
-    for match in _compiled(candidates).finditer(text):
+    for match in _compiled(candidates).finditer(text, *within):
         yield from _card_at(match, issued_only=True)
 
 
-def _cards_by_introduction(text: str, key: str) -> Spans:
-    for match in _compiled(r"(?a)(?<!\d)(?<!\d\.)(\d(?:[ -]?\d){11,18})(?!\d)").finditer(text):
+def _cards_by_introduction(text: str, key: str, within: tuple[int, int]) -> Spans:
+    for match in _compiled(r"(?a)(?<!\d)(?<!\d\.)(\d(?:[ -]?\d){11,18})(?!\d)").finditer(text, *within):
         is_time = _compiled(r"1[4-9]\d{11}(?:\d{3}){0,2}|(?:19|20)\d\d-?[01]\d-?[0-3]\d.*").fullmatch(
             match[1]
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from execproof.policies.functions.detect import KINDS, hinter, kinds_in
+from execproof.policies.functions.detect import KINDS, kinds_in
 from execproof.policies.functions.unread import UNREAD
 from execproof.schemas.events import to_json
 
@@ -26,8 +26,7 @@ def pii(value: Any, masked: Iterable[Mapping[str, str]] = ()) -> list[str]:
         raise ValueError("pii() needs text, numbers, lists or maps") from None
     if not isinstance(value, str) and _UNREAD_KEY in encoded:
         raise ValueError("pii() cannot judge a value of which a part could not be read")
-    hinted = hinter(KINDS)(encoded)
-    found = kinds_in(value, tuple(KINDS[index] for index in sorted(hinted))) if hinted else set()
+    found = kinds_in(value)
     for kind, placeholder in {(entry["kind"], entry["placeholder"]) for entry in masked}:
         if kind in KINDS and placeholder.encode() in encoded:
             found.add(kind)

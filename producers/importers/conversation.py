@@ -8,9 +8,10 @@ import msgspec
 
 from execproof.producers.capture import capture
 from execproof.producers.masking import mask
-from execproof.schemas.events import ACTION, OBSERVATION
+from execproof.schemas.events import ACTION, OBSERVATION, USAGE
 
-SYSTEM: Final = "system"  # a system prompt: part of the context, never an instruction
+SYSTEM: Final = "system"  # a system prompt, which is never an instruction
+UNPARSED: Final = "unparsed"  # messages that a tracer cut short, kept as the text that is left
 
 
 class Step(msgspec.Struct, eq=False):
@@ -36,10 +37,11 @@ class Conversation(msgspec.Struct):
 
         Without an id, personal data stays in, since it may be all that tells two conversations apart.
         """
-        steps = [[step.kind, step.tool, step.value, step.time] for step in self.steps]
+        steps = [[step.kind, step.tool, step.value, step.time] for step in self.steps if step.kind != USAGE]
         digest = sha256(b"execproof/import/v1\0")
         for part in [self.id, self.user, self.context.get("otel_trace_id", "")], *steps:
-            digest.update(mask(capture(part), personal=bool(self.id))[0])
+            canonical = msgspec.to_builtins(capture(part), order="sorted")
+            digest.update(mask(canonical, personal=bool(self.id))[0])
         return digest.hexdigest()[:32]
 
 

@@ -9,9 +9,16 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from execproof.producers.importers.conversation import SYSTEM, Conversation, Step, pair_results
+from execproof.producers.importers.conversation import SYSTEM, UNPARSED, Conversation, Step, pair_results
 from execproof.producers.importers.exchanges import Transcript, likeness
-from execproof.producers.importers.messages import decoded, first, parameters, steps_of_all, usage_steps
+from execproof.producers.importers.messages import (
+    decoded,
+    first,
+    parameters,
+    steps_of_all,
+    to_amount,
+    usage_steps,
+)
 from execproof.producers.importers.spans import Span
 from execproof.schemas.events import ACTION, ANSWER, INSTRUCTION, OBSERVATION, THOUGHT, USAGE
 
@@ -122,12 +129,8 @@ def _model_calls(spans: list[Span]) -> list[tuple[Span, list[Step], list[Step]]]
 def _exchange(span: Span) -> tuple[list[Step], list[Step]]:
     found = span.attributes
     try:
-        request = steps_of_all(
-            _messages(found, "gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
-        )
-        response = steps_of_all(
-            _messages(found, "gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
-        )
+        request = _steps(found, "gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
+        response = _steps(found, "gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
         if not request and not response:
             request, response = _adk_exchange(found)
         response = response or steps_of_all(_any_agent_output(found.get("gen_ai.output")))
@@ -137,7 +140,7 @@ def _exchange(span: Span) -> tuple[list[Step], list[Step]]:
     usage = {
         "input_tokens": first(found, "gen_ai.usage.input_tokens", "llm.token_count.prompt"),
         "output_tokens": first(found, "gen_ai.usage.output_tokens", "llm.token_count.completion"),
-        "cost": first(found, "operation.cost", "llm.cost.total") or sum(c for c in costs if type(c) is float),
+        "cost": first(found, "operation.cost", "llm.cost.total") or sum(map(to_amount, costs)),
     }
     response = usage_steps(usage, first(found, "gen_ai.request.model", "llm.model_name")) + response
     for steps, time in (request, span.start), (response, span.end):
@@ -146,10 +149,11 @@ def _exchange(span: Span) -> tuple[list[Step], list[Step]]:
     return request, response
 
 
-def _messages(attributes: dict[str, Any], whole: str, *prefixes: str) -> Any:
+def _steps(attributes: dict[str, Any], whole: str, *prefixes: str) -> list[Step]:
     """Messages from one JSON attribute, or from flattened ones such as `gen_ai.prompt.0.role`."""
     if whole in attributes:
-        return decoded(attributes[whole])
+        messages = decoded(attributes[whole])  # tracers limit an attribute's length, even in mid-JSON
+        return [Step(UNPARSED, messages)] if isinstance(messages, str) else steps_of_all(messages)
     tree: dict[str, Any] = {}
     for name, value in attributes.items():
         for prefix in prefixes:
@@ -163,7 +167,7 @@ def _messages(attributes: dict[str, Any], whole: str, *prefixes: str) -> Any:
                     node = node[parent]
                 node[leaf] = value
     role = "user" if "input" in whole else "assistant"
-    return [{"role": role, "content": None, **m} for m in _listed(tree) or [] if isinstance(m, dict)]
+    return steps_of_all([{"role": role, "content": None, **m} for m in _listed(tree) if isinstance(m, dict)])
 
 
 def _listed(node: Any) -> Any:

@@ -6,6 +6,7 @@ field names do not clash, so one reader serves all of them. Bad input raises Val
 
 import ast
 import json
+import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -78,6 +79,15 @@ def to_time(value: Any) -> int | None:
     return micros
 
 
+def to_amount(value: Any) -> int | float:
+    """A count or a cost, also if written as text; 0 where the source gives none that can be used."""
+    try:
+        amount = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return 0
+    return 0 if not 0 < amount < math.inf else int(amount) if amount.is_integer() else amount
+
+
 def usage_steps(usage: Any, model: Any, time: int | None = None) -> list[Step]:
     if not isinstance(usage, dict):
         return []
@@ -86,7 +96,7 @@ def usage_steps(usage: Any, model: Any, time: int | None = None) -> list[Step]:
         "output_tokens": first(usage, "output_tokens", "completion_tokens"),
         "cost": usage.get("cost"),
     }
-    amounts = {name: amount for name, amount in read.items() if type(amount) in (int, float) and amount > 0}
+    amounts = {name: amount for name, written in read.items() if (amount := to_amount(written))}
     return [Step(USAGE, {"model": str(model or ""), **amounts}, time=time)] if amounts else []
 
 
@@ -110,7 +120,7 @@ def steps_of_all(messages: Any) -> list[Step]:
 
 def steps_of(message: Any) -> list[Step]:
     message = _unwrap_langchain(as_object(message, "a message"))
-    role = str(first(message, "role", "type")).lower().removesuffix("chunk").removesuffix("message")
+    role = str(first(message, "role", "type")).strip().lower().removesuffix("chunk").removesuffix("message")
     kind = _ROLES.get(role)
     if kind is None:
         steps = None if "role" in message else _special_part(message)  # an item of OpenAI Responses

@@ -1,6 +1,7 @@
 import doctest
 import json
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -178,3 +179,13 @@ def test_system_prompts_failures_lost_calls_and_secrets(sql, tmp_path, home):
 def test_the_examples_of_masking():
     outcome = doctest.testfile(str(DOCS / "masking.md"), module_relative=False, encoding="utf-8")
     assert outcome.attempted and not outcome.failed
+
+
+def test_import_does_not_claim_what_kafka_lacks(home, cli, tmp_path):
+    (tmp_path / "log.jsonl").write_text(refund("a", 100))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        broker = {"EXECPROOF_KAFKA": f"127.0.0.1:{silent.getsockname()[1]}"}
+        done = cli("import", "log.jsonl", "--timeout", 0.2, code=3, env=broker)
+    assert "execproof ship" in done.stderr
+    assert any(path.stat().st_size for path in (home / "spool").rglob("*") if path.is_file())

@@ -149,6 +149,14 @@ def test_look_alikes_stay(text):
     assert pii(text) == []
 
 
+def test_a_spaced_iban_is_no_card():
+    from stdnum import iban
+
+    account = f"DE{iban.calc_check_digits(f'DE00{CARD}00')} 4111 1111 1111 1111 00"
+    assert (pii(account), stored(account)[0]) == (["iban"], account)
+    assert pii("XX" + account[2:]) == ["card"]
+
+
 def test_full_width_punctuation():
     assert stored("密码\uff1ahunter2")[0] == "密码\uff1a[masked secret]"
 

@@ -65,7 +65,7 @@ def ran(conversation):
         json.dumps(CHAT, indent=2).encode(),
         json.dumps([CHAT], indent=2).replace("\n", "\r\n").encode(),
         b"[\n" + LINE + b"\n]",
-        json.dumps(CHAT, sort_keys=True).replace('"user"', '"User"').encode(),
+        json.dumps(CHAT, sort_keys=True).replace('"user"', '" User "').encode(),
     ],
 )
 def test_a_file_reads_the_same_however_it_is_saved(read, content):
@@ -150,6 +150,8 @@ def test_a_trace_id_follows_id_and_content_but_not_secrets(read):
 
     assert len({trace_id("a", "x"), trace_id("b", "x"), trace_id("a", "y")}) == 3
     assert trace_id("a", "4111111111111111") == trace_id("a", "5555555555554444")
+    ordered = [read([calls(("1", "f", text))])[0].trace_id() for text in ('{"a":1,"b":2}', '{"b":2,"a":1}')]
+    assert ordered[0] == ordered[1]
     assert trace_id(None, "a@example.com") != trace_id(None, "b@example.com")
 
 
@@ -228,6 +230,15 @@ def test_calls_are_found_without_tool_spans(read):
     (found,) = read([ASKED, later])
     assert ran(found) == [("pay", {"amount": "5"}, "paid")]
     assert [kind for kind, _ in said(found)] == ["instruction", "action", "observation", "answer"]
+
+
+def test_messages_cut_by_the_tracer_lose_no_call(read):
+    cut = span(
+        "a", 10, operation_dot_name="chat", input_dot_messages='[{"role": "us', usage_dot_input_tokens="7"
+    )
+    (found,) = read([cut, span("b", 12, tool_dot_name="pay")])
+    assert said(found)[:2] == [("unparsed", '[{"role": "us'), ("action", {})]
+    assert found.steps[1].value == {"model": "", "input_tokens": 7}
 
 
 def mutations(value):
