@@ -1,0 +1,179 @@
+"""What every HTTP request passes first: its host and origin, its token, and the agent's limits."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from typing import Any, Final
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from execproof.gateway import limits
+from execproof.gateway.desk import Client, Desk
+from execproof.gateway.limits import FAULT, MIB, Refusal
+from execproof.producers.refusals import ApprovalPending, Denied
+from execproof.schemas.errors import InputError, Unavailable
+from execproof.schemas.events import DENY, REQUIRE_APPROVAL, to_json
+
+ENVOY: Final = "/v1/envoy/"
+HEALTH: Final = "/healthz"
+TOKEN_HEADER: Final = "execproof-token"
+TRACE_HEADER: Final = "execproof-trace"
+LOOPBACK: Final = frozenset({"localhost", "127.0.0.1", "::1"})
+
+log = logging.getLogger("execproof")
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    """The status and message for any error. One that was not foreseen is logged, not shown."""
+    if isinstance(error, Refusal):
+        return error.status, str(error)
+    if isinstance(error, Denied):
+        return 403, str(error)
+    if isinstance(error, InputError):
+        return 400, str(error)
+    if isinstance(error, Unavailable):
+        log.error("%s", error)
+        return 503, FAULT
+    log.error("the gateway failed", exc_info=error)
+    return 500, FAULT
+
+
+def refused(error: Exception) -> Response:
+    status, message = explain(error)
+    answer: dict[str, Any] = {"allowed": False, "message": message}
+    headers = {"retry-after": "1"} if status in (429, 503) else {}
+    if status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if isinstance(error, Denied):
+        answer |= {"verdict": DENY, "policy_ids": error.policy_ids, "trace_id": error.trace_id}
+    if isinstance(error, ApprovalPending):
+        answer |= {"verdict": REQUIRE_APPROVAL, "approval_id": error.approval_id}
+    return json_response(answer, status, headers)
+
+
+def client_of(request: Request) -> Client:
+    client: Client = request.scope["execproof.client"]
+    return client
+
+
+def body_of(request: Request) -> bytes:
+    body: bytes = request.scope["execproof.body"]
+    return body
+
+
+def media_type(headers: Any) -> str:
+    return str(headers.get("content-type", "")).partition(";")[0].strip().lower()
+
+
+class _Allowance:
+    def __init__(self, rate: float) -> None:
+        self._rate, self._burst = rate, max(1.0, 2 * rate)
+        self._credit, self._checked = self._burst, time.monotonic()
+        self.running = self.bytes = 0
+
+    def spend(self) -> None:
+        now = time.monotonic()
+        self._credit = min(self._burst, self._credit + (now - self._checked) * self._rate)
+        self._checked = now
+        if self._credit < 1:
+            raise Refusal(429, f"this agent is over its {self._rate:g} requests a second")
+        if self.running >= limits.MAX_RUNNING:
+            raise Refusal(429, f"this agent already has {limits.MAX_RUNNING} requests running")
+        self._credit -= 1
+
+
+class Gate:
+    """ASGI middleware. Whatever goes wrong behind it, the answer is not 200."""
+
+    def __init__(self, app: ASGIApp, desk: Desk) -> None:
+        self._app, self._desk = app, desk
+        self._hosts = LOOPBACK | {host.lower().strip("[]") for host in desk.options.hosts}
+        self._allowances: defaultdict[str, _Allowance] = defaultdict(lambda: _Allowance(desk.options.rate))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == HEALTH:
+            return await self._app(scope, receive, send)
+        started = False
+
+        async def sending(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._serve(scope, receive, sending)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            await refused(error)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        client = scope["execproof.client"] = self._admit(scope["path"], request.headers)
+        allowance = self._allowances[client.agent]
+        allowance.spend()
+        allowance.running += 1
+        chunks: list[bytes] = []
+        unread = True
+
+        async def replay() -> Message:
+            nonlocal unread
+            if not unread:
+                return await receive()
+            unread = False
+            return {"type": "http.request", "body": body_of(request)}
+
+        try:
+            await _read(request, allowance, chunks)
+            chunks[:] = [b"".join(chunks)]
+            scope["execproof.body"] = chunks[0]
+            await self._app(scope, replay, send)
+        finally:
+            allowance.running -= 1
+            allowance.bytes -= sum(map(len, chunks))
+
+    def _admit(self, path: str, headers: Headers) -> Client:
+        secret = headers.get(TOKEN_HEADER)
+        # In Envoy's check, Host and Authorization are those of the request that is being judged.
+        if not path.startswith(ENVOY):
+            host = headers.get("host", "").lower()
+            name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+            if name not in self._hosts:
+                raise Refusal(421, f"the gateway does not answer to {name[:80]!r}; see --allow-host")
+            scheme, _, credential = headers.get("authorization", "").partition(" ")
+            secret = secret or (credential if scheme.lower() == "bearer" else None)
+        if "origin" in headers:
+            raise Refusal(403, "the gateway does not answer web pages")
+        client = self._desk.identify(secret.strip()) if secret else None
+        if client is None:
+            raise Refusal(401, "this needs an agent's token, or that of an open trace")
+        return client
+
+
+async def _read(request: Request, allowance: _Allowance, chunks: list[bytes]) -> None:
+    too_large = Refusal(413, f"a request is limited to {limits.MAX_REQUEST_BYTES // MIB} MiB")
+    if int(request.headers.get("content-length", 0)) > limits.MAX_REQUEST_BYTES:
+        raise too_large
+    size = 0
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                allowance.bytes += len(chunk)
+                if size > limits.MAX_REQUEST_BYTES:
+                    raise too_large
+                if allowance.bytes > limits.MAX_ARRIVING_BYTES:
+                    raise Refusal(429, "this agent is sending too many large requests at once")
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {limits.BODY_SECONDS} seconds") from None

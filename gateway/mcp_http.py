@@ -1,0 +1,216 @@
+"""The MCP proxy over Streamable HTTP, at /mcp/NAME for each server that the operator named."""
+
+import asyncio
+import base64
+import hmac
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from typing import Any, Final
+
+import httpx
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+
+from execproof.gateway import mcp_messages as rpc
+from execproof.gateway import sse
+from execproof.gateway.desk import Desk
+from execproof.gateway.gate import TRACE_HEADER, body_of, client_of, media_type
+from execproof.gateway.limits import Refusal, Upstream
+from execproof.gateway.mcp_messages import Message
+from execproof.gateway.mcp_relay import Peer, Relay, Routed
+from execproof.producers.trace import Trace
+from execproof.schemas.errors import InputError
+
+SESSION: Final = "mcp-session-id"
+_JSON, _EVENTS = "application/json", "text/event-stream"
+# With those that start with "mcp-", the only headers that cross. No credential or cookie does.
+_TO_SERVER: Final = ("accept", "last-event-id", "traceparent", "tracestate", "user-agent")
+_TO_CLIENT: Final = ("allow", "cache-control", "retry-after", "x-accel-buffering")
+
+log = logging.getLogger("execproof")
+
+
+class McpProxy:
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.relays: defaultdict[tuple[str, str], Relay] = defaultdict(lambda: Relay(desk))
+        # A bare transport keeps no cookies and follows no redirect.
+        self.transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=20))
+
+    async def serve(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if name not in self.desk.options.mcp:
+            raise Refusal(404, f"no MCP server is named {name[:80]!r}; see the gateway's --mcp option")
+        await request.body()  # so that the next thing received is the client leaving
+        exchange = asyncio.create_task(_Exchange(self, name, request).run())
+        leaving = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([exchange, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not exchange.done():
+                raise ClientDisconnect
+            return exchange.result()
+        finally:
+            exchange.cancel()
+            leaving.cancel()
+
+
+class _Exchange:
+    """One request of a client's, and the server's answer."""
+
+    def __init__(self, proxy: McpProxy, name: str, request: Request) -> None:
+        self._desk, self._transport, self._name, self._request = proxy.desk, proxy.transport, name, request
+        self._upstream: Upstream = proxy.desk.options.mcp[name]
+        self._client = client = client_of(request)
+        self._relay = proxy.relays[client.agent, name]
+        self._headers = _crossing(request.headers, _TO_SERVER)
+        self._session_is_gone = False
+        if sealed := request.headers.get(SESSION):
+            self._headers[SESSION] = sealed.rpartition(".")[0]
+            if not hmac.compare_digest(sealed.encode(), self._sealed(self._headers[SESSION]).encode()):
+                raise Refusal(404, "this client has no such MCP session")
+        self._peer = Peer(client, self._headers.get(SESSION, ""), self._trace, self._ask)
+
+    async def run(self) -> Response:
+        method, routed = self._request.method, Routed()
+        if method == "POST":
+            try:
+                messages, batch = rpc.split(body_of(self._request))
+                _check_headers(self._headers, messages)
+            except InputError as error:
+                return Response(rpc.error_reply(None, rpc.PARSE_ERROR, str(error)), 400, media_type=_JSON)
+            routed = await self._relay.from_client(self._peer, messages, batch)
+            if not routed.to_server:
+                status = 404 if self._session_is_gone else 200 if routed.to_client else 202
+                return _answer(routed.to_client, batch, status, {})
+        elif method == "DELETE" and self._peer.session and not self._client.trace_id:
+            await asyncio.to_thread(self._desk.end_trace, self._client, self._session_trace_id())
+        try:
+            return await self._relayed(method, routed)
+        except (Refusal, InputError, httpx.HTTPError) as error:
+            why = self._trouble(error)
+            if errors := await self._relay.abandon(self._peer, routed, why):
+                return _answer(routed.to_client + errors, routed.batch, 200, {})
+            return Response(rpc.error_reply(None, rpc.INTERNAL_ERROR, why), 502, media_type=_JSON)
+
+    async def _relayed(self, method: str, routed: Routed) -> Response:
+        response = await self._send(method, self._headers, rpc.joined(routed.to_server, routed.batch))
+        status, headers = response.status_code, _crossing(response.headers, _TO_CLIENT)
+        if SESSION in headers:
+            headers[SESSION] = self._sealed(headers[SESSION])
+        if media_type(response.headers) == _EVENTS:
+            return StreamingResponse(self._streamed(response, routed), status, headers, _EVENTS)
+        body = await _whole(response)
+        messages, batch = [], False
+        if body and media_type(response.headers) == _JSON:
+            messages, batch = rpc.split(body, from_server=True)
+        elif body and status != 202:  # it cannot be judged, so it stays here
+            why = f"the MCP server answered {status} without JSON"
+            messages, status = [({}, rpc.error_reply(None, rpc.INTERNAL_ERROR, why))], max(status, 400)
+        passed = await self._relay.from_server(self._peer, messages)
+        passed += await self._relay.abandon(
+            self._peer, routed, f"the MCP server answered {status} without it"
+        )
+        replies = routed.to_client + passed
+        is_batch = batch or (routed.batch and bool(routed.to_client or routed.awaited))
+        return _answer(replies, is_batch, 200 if status == 202 and replies else status, headers)
+
+    async def _streamed(self, response: httpx.Response, routed: Routed) -> AsyncIterator[bytes]:
+        """If the stream breaks, its calls stay open: the client may resume it with a GET."""
+        async with aclosing(response):
+            try:
+                for reply in routed.to_client:
+                    yield sse.event([], reply)
+                async for fields, data in sse.read_events(response.aiter_bytes()):
+                    messages, batch = rpc.split(data, from_server=True) if data.strip() else ([], False)
+                    passed = await self._relay.from_server(self._peer, messages)
+                    yield sse.event(fields, rpc.one_line(rpc.joined(passed, batch)))
+            except httpx.HTTPError as error:
+                self._trouble(error)
+            except (Refusal, InputError) as error:
+                for reply in await self._relay.abandon(self._peer, routed, self._trouble(error)):
+                    yield sse.event([], reply)
+
+    async def _ask(self, request: Message) -> Any:
+        headers = {
+            name: self._headers[name] for name in (SESSION, "mcp-protocol-version") if name in self._headers
+        }
+        headers |= {"accept": f"{_JSON}, {_EVENTS}", "mcp-method": request["method"]}
+        try:
+            async with aclosing(await self._send("POST", headers, rpc.encoded(request))) as response:
+                self._session_is_gone = response.status_code == 404 and bool(self._peer.session)
+                if media_type(response.headers) != _EVENTS:
+                    return rpc.split(await _whole(response), from_server=True)[0][0][0]
+                async for _, data in sse.read_events(response.aiter_bytes()):
+                    for message, _ in rpc.split(data, from_server=True)[0] if data.strip() else ():
+                        if rpc.id_of(message) == request["id"]:
+                            return message
+        except (InputError, httpx.HTTPError) as error:
+            raise Refusal(502, self._trouble(error)) from None
+        raise Refusal(502, "the MCP server did not list its tools")
+
+    async def _send(self, method: str, headers: dict[str, str], body: bytes) -> httpx.Response:
+        headers = headers | ({"content-type": _JSON} if body else {})
+        if self._upstream.token:
+            headers["authorization"] = f"Bearer {self._upstream.token}"
+        timeout = httpx.Timeout(30, read=None if method == "GET" else self._desk.options.call_seconds)
+        request = httpx.Request(
+            method,
+            self._upstream.url,
+            headers=httpx.Headers(headers, encoding="latin-1"),
+            content=body,
+            extensions={"timeout": timeout.as_dict()},
+        )
+        response = await self._transport.handle_async_request(request)
+        if response.status_code == 401 or response.is_redirect:  # neither is the client's to act on
+            await response.aclose()
+            raise Refusal(502, f"the MCP server answered {response.status_code}; check its address and token")
+        return response
+
+    def _trouble(self, error: Exception) -> str:
+        log.warning("MCP server %s: %r", self._name, error)
+        return str(error) if isinstance(error, Refusal) else "the MCP server gave no readable answer"
+
+    def _sealed(self, session: str) -> str:
+        """The server's session id, with a keyed hash that ties it to this client."""
+        owner = self._client.agent, self._client.trace_id
+        return f"{session}.{self._desk.guard.state.key('mcp session', *owner, self._name, session)}"
+
+    def _session_trace_id(self) -> str:
+        return self._desk.guard.state.key("mcp trace", self._client.agent, self._name, self._peer.session)
+
+    def _trace(self) -> Trace | None:
+        trace = self._desk.trace(self._client, self._request.headers.get(TRACE_HEADER))
+        if trace is None and self._peer.session:
+            return self._desk.standing_trace(self._client, self._session_trace_id())
+        return trace
+
+
+def _crossing(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name in names or name.startswith("mcp-")}
+
+
+def _check_headers(headers: dict[str, str], messages: list[tuple[Any, bytes]]) -> None:
+    """The body is what is judged, so a header that a router may trust must say the same."""
+    for message, _ in messages:
+        method = message.get("method") if isinstance(message, dict) else None
+        if headers.get("mcp-method", method) != method:
+            raise InputError("the header Mcp-Method differs from the body")
+        if method == rpc.CALL and "mcp-name" in headers:
+            name = str(rpc.id_of(message.get("params"), "name"))
+            if headers["mcp-name"] not in (name, f"=?base64?{base64.b64encode(name.encode()).decode()}?="):
+                raise InputError("the header Mcp-Name differs from the body")
+
+
+async def _whole(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async with aclosing(response):
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            sse.insist_on_size(len(body))
+    return bytes(body)
+
+
+def _answer(messages: list[bytes], batch: bool, status: int, headers: dict[str, str]) -> Response:
+    return Response(rpc.joined(messages, batch), status, headers, _JSON if messages else None)

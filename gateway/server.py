@@ -1,0 +1,123 @@
+"""The gateway's HTTP server: all its doors on one port."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from execproof.gateway import api, envoy, otlp
+from execproof.gateway.desk import Desk
+from execproof.gateway.gate import ENVOY, HEALTH, Gate, json_response, refused
+from execproof.gateway.limits import Options, Refusal
+from execproof.gateway.mcp_http import McpProxy
+from execproof.gateway.span_inbox import ROOTED_SECONDS
+from execproof.gateway.span_recorder import SpanRecorder
+from execproof.producers.guard import Guard
+
+STOP_SECONDS = 10  # for running requests, after SIGTERM
+
+log = logging.getLogger("execproof")
+
+
+def documented_app(**options: Any) -> FastAPI:
+    """The HTTP API alone, which is what the OpenAPI document describes."""
+    app = FastAPI(
+        title="execproof gateway",
+        version=version("execproof"),
+        description="Ask before each tool call. Only status 200 allows.",
+        docs_url=None,  # those pages load scripts from other hosts
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        **options,
+    )
+    app.include_router(api.router)
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"token": []}]
+    return app
+
+
+def make_app(guard: Guard, options: Options) -> FastAPI:
+    desk, spans = Desk(guard, options), SpanRecorder(guard)
+    mcp = McpProxy(desk)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        stop = asyncio.Event()
+        chores = asyncio.gather(_repeat(desk.sweep, stop), _repeat(lambda: spans.catch_up(time.time()), stop))
+        yield
+        stop.set()
+        await chores
+        await mcp.transport.aclose()
+        desk.close()
+        spans.catch_up(time.time() + ROOTED_SECONDS)
+        spans.inbox.close()
+        guard.flush(STOP_SECONDS)
+
+    app = documented_app(lifespan=lifespan, exception_handlers={HTTPException: _no_route})
+    app.state.desk, app.state.spans, app.state.retries = desk, spans, api.Retries(options.call_seconds)
+    app.router.routes += [
+        Route(ENVOY + "{path:path}", envoy.check, methods=envoy.METHODS),
+        Route("/mcp/{name}", mcp.serve, methods=["GET", "POST", "DELETE"]),
+        Route("/v1/traces", otlp.receive, methods=["POST"]),
+        Route(HEALTH, _health),
+    ]
+    app.add_middleware(Gate, desk=desk)
+    return app
+
+
+def make_server(app: FastAPI, **tls: Any) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,  # longer than Envoy's sidecar and most clients keep a connection idle
+        timeout_graceful_shutdown=STOP_SECONDS,
+        **tls,
+    )
+    config.load()
+    return uvicorn.Server(config)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _health(_: Request) -> Response:
+    return json_response({"status": "ok"})
+
+
+async def _no_route(_: Request, error: HTTPException) -> Response:
+    return refused(Refusal(error.status_code, error.detail))
+
+
+async def _repeat(chore: Callable[[], None], stop: asyncio.Event) -> None:
+    while not stop.is_set():
+        pause = 0.5
+        try:
+            await asyncio.to_thread(chore)
+        except Exception:
+            log.exception("the gateway will try again")
+            pause = 10
+        try:
+            await asyncio.wait_for(stop.wait(), pause)
+        except TimeoutError:
+            continue
