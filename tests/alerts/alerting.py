@@ -1,8 +1,12 @@
-"""Violations to subscribe to, made by a real Guard or put straight into the store or the topic."""
+"""Violations, made by a real Guard or put straight into the store or the topic, and a receiver for them."""
 
 import itertools
-from contextlib import closing, suppress
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 from execproof import Denied, Guard
 from execproof.schemas.findings import Violation
@@ -55,3 +59,47 @@ def publish(settings, violations):
             store.add_violations(violations)
         (settings.home / "violations.changed").touch()
     return violations
+
+
+class Receiver(ThreadingHTTPServer):
+    """Stands for Slack, a webhook's owner or a log store. `answers` are used up before it answers 200."""
+
+    def __init__(self, *answers):
+        self.answers, self.requests = list(answers), []
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/T0/secret-path"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def accepted(self):
+        return [request for request in self.requests if request.status == 200]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        status = self.server.answers.pop(0) if self.server.answers else 200
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.requests.append(
+            SimpleNamespace(path=self.path, headers=headers, body=body, status=status, time=time.monotonic())
+        )
+        self.send_response(status)
+        if status == 429:
+            self.send_header("Retry-After", "1")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def running(service):
+    service.start()
+    try:
+        yield
+    finally:
+        service.stop()

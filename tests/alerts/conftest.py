@@ -15,3 +15,11 @@ def embedded(home):
 @pytest.fixture(params=["embedded", pytest.param("kafka", marks=pytest.mark.kafka)])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """The same pacing and retries, on a shorter scale."""
+    monkeypatch.setattr("execproof.sinks.posting.FIRST_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr("execproof.streams.alerts.GAP_SECONDS", 0.02)
+    monkeypatch.setattr("execproof.streams.exporter.POLL_SECONDS", 0.05)
