@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Final
+from typing import Annotated, Final
 
 import msgspec
 
@@ -24,7 +24,7 @@ class _Labelled(msgspec.Struct):
 
 class Trust(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: str
-    origin: str
+    origin: Annotated[str, msgspec.Meta(max_length=255)]
     keys: tuple[KnownKey, ...]
     anchors: tuple[AnyPin, ...]
 

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from contextlib import closing
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from filelock import Timeout
@@ -33,13 +34,9 @@ MUTATION_SECONDS = 3600
 OLD_PARTS_SECONDS = 600  # a running query keeps the files that it reads
 
 _BEFORE = "fromUnixTimestamp64Micro({before:Int64}, 'UTC')"
+_PAST_EVERY_ID = "g"
 _NAMED = "(user_id != '' OR session != '')"
 _FORGET = "user_id = '', session = ''"
-# A writer's `start` names its user. It stays while later events do, or erasure by user would miss those.
-_EXPIRED = (
-    f"time < {_BEFORE} AND NOT (kind = 'start' AND (trace_id, writer) IN (SELECT trace_id, writer"
-    f" FROM {{database:Identifier}}.event_rows WHERE started < {_BEFORE} AND time >= {_BEFORE}))"
-)
 _IN_THE_LOG = (
     "SELECT arrayJoin(JSONExtract(statement, 'trace_ids', 'Array(String)')) FROM log_rows"
     " WHERE kind = 'erasure'"
@@ -52,17 +49,23 @@ class _Copy(NamedTuple):
     table: str
     blanking: str
     present: str  # true of a row that still holds it
-    expired: str
+    age: str  # the column that says how old a row is
 
 
 # Bodies go last: at every moment, a copied column is blank or can be checked against its body.
 _COPIES = (
-    _Copy("rejected_rows", "record = ''", "record != ''", f"time < {_BEFORE}"),
-    _Copy("trace_rows", _FORGET, _NAMED, f"started < {_BEFORE}"),
-    _Copy("violation_rows", _FORGET, _NAMED, f"time < {_BEFORE}"),
-    _Copy("event_rows", _FORGET, _NAMED, _EXPIRED),
-    _Copy("event_rows", "salt = '', detail = '', content = ''", "salt != ''", _EXPIRED),
+    _Copy("rejected_rows", "record = ''", "record != ''", "time"),
+    _Copy("trace_rows", _FORGET, _NAMED, "started"),
+    _Copy("violation_rows", _FORGET, _NAMED, "time"),
+    _Copy("event_rows", _FORGET, _NAMED, "time"),
+    _Copy("event_rows", "salt = '', detail = '', content = ''", "salt != ''", "time"),
 )
+
+
+class _Rows(NamedTuple):
+    where: str
+    parameters: dict[str, Any]
+    rows: int
 
 
 class Erased(NamedTuple):
@@ -108,8 +111,8 @@ def erase_older(store: Store, days: float) -> int:
     now = time.time_ns() // 1000
     before = max(now - int(days * DAY_SECONDS * 1e6), 0)
     _empty_spool(store.settings)
-    bodies = _count(store, _COPIES[-1], _EXPIRED, before=before)
-    if bodies or _count(store, _COPIES[0], _COPIES[0].expired, before=before):
+    bodies = sum(part.rows for part in _expired(store, _COPIES[-1], before))
+    if bodies or _expired(store, _COPIES[0], before):
         log_and_wait(store, Erasure((), "", before, now))
         _let_workers_read(store.settings)
     finish_erasures(store)
@@ -127,8 +130,8 @@ def finish_erasures(store: Store) -> None:
         left = {row[0] for row in store.select(query)} & {name.hex() for name in tombstones.trace_ids}
         for ids in in_pages(left):
             _mutate(store, copy, "trace_id IN {ids:Array(String)}", ids=ids)
-        if tombstones.before and _count(store, copy, copy.expired, before=tombstones.before):
-            _mutate(store, copy, copy.expired, before=tombstones.before)
+        for part in _expired(store, copy, tombstones.before) if tombstones.before else ():
+            _mutate(store, copy, part.where, **part.parameters)
     try:
         _spool(store.settings).scrub()
     except Timeout:
@@ -221,15 +224,32 @@ def _rejected_of_user(store: Store, user_id: str) -> tuple[set[str], set[str]]:
     return traces, unreadable
 
 
-def _count(store: Store, copy: _Copy, where: str, **parameters: Any) -> int:
-    query = f"SELECT count() FROM {copy.table} WHERE {where} AND {copy.present}"
-    return int(store.value(query, database=store.name, **parameters))
+def _expired(store: Store, copy: _Copy, before: int) -> list[_Rows]:
+    """The old rows that still hold this copy, in as many parts as the size of a statement demands."""
+    where, living = f"{copy.age} < {_BEFORE}", list[str]()
+    if copy.table == "event_rows":
+        # A `start` names the user. It stays while later events do, or erasure by user would miss those.
+        # The ids are listed, because the embedded engine cannot run a subquery in a mutation.
+        query = f"SELECT DISTINCT trace_id FROM event_rows WHERE started < {_BEFORE} AND time >= {_BEFORE}"
+        living = sorted(row[0] for row in store.select(query, before=before))
+        where += " AND NOT (kind = 'start' AND trace_id IN {living:Array(String)})"
+    where += " AND trace_id >= {low:String} AND trace_id < {high:String}"
+    groups = list(in_pages(living)) or [[]]
+    bounds = ["", *(group[0] for group in groups[1:]), _PAST_EVERY_ID]
+    parts = []
+    for group, (low, high) in zip(groups, pairwise(bounds), strict=True):
+        values = {"before": before, "living": group, "low": low, "high": high}
+        if rows := store.value(
+            f"SELECT count() FROM {copy.table} WHERE {where} AND {copy.present}", **values
+        ):
+            parts.append(_Rows(where, values, rows))
+    return parts
 
 
 def _mutate(store: Store, copy: _Copy, where: str, **parameters: Any) -> None:
     """The engine keeps each statement in a file, so none may name a user."""
     statement = f"ALTER TABLE {copy.table} UPDATE {copy.blanking} WHERE {where} AND {copy.present}"
-    store.command(statement, database=store.name, **parameters)
+    store.command(statement, **parameters)
     waiting = (
         "SELECT latest_fail_reason FROM system.mutations"
         " WHERE database = {database:String} AND table = {table:String} AND NOT is_done"

@@ -1,5 +1,6 @@
 """Verifying one stored trace, from its columns up to its anchors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from execproof.anchoring.anchors.base import Attestation, Level
@@ -45,13 +46,16 @@ def verify_trace(store: Store, wanted: str) -> TraceProof:
     return TraceProof(trace_id, events, check_evidence(evidence, trust) if evidence else None)
 
 
-def check_stored_trace(store: Store, trace_id: str, trust: Trust) -> tuple[TraceCheck, list[CheckedEvent]]:
+def check_stored_trace(
+    store: Store, trace_id: str, trust: Trust, known: Sequence[tuple[int, Seal]] = ()
+) -> tuple[TraceCheck, list[CheckedEvent]]:
     """Reads in the opposite order to that in which workers write, so work in flight is no fault."""
     mine, keys = "trace_id = {id:String}", trust.keys_of(LOG)
     latest = store.latest_checkpoint()
     summaries = read_summaries(store, mine, 1, id=trace_id)
     read = [(row.index, authentic(row.index, row.entry, keys)) for row in store.log_rows(mine, id=trace_id)]
     seals = [(index, seal) for index, seal in read if isinstance(seal, Seal) and seal.trace_id == trace_id]
+    seals = sorted((dict(seals) | dict(known)).items())
     copies = Copies(summaries[0] if summaries else None, read_violations(store, mine, None, id=trace_id))
     rows = store.events(mine, id=trace_id)
     tombstones = Tombstones()

@@ -199,7 +199,7 @@ class _StoreCheck:
                 if outcome != MISMATCH:  # that one is on record already
                     self._counters.add(row.event, row.seq)
         except EvidenceError as error:
-            rechecked = self._recheck(trace_id, copies)
+            rechecked = self._recheck(trace_id, seals, copies)
             if rechecked is None:
                 self._fail(str(error))
                 return
@@ -215,7 +215,7 @@ class _StoreCheck:
         if check.size == check.sealed:
             report.faults.update(check.chains.faults())
 
-    def _recheck(self, trace_id: str, copies: Copies) -> TraceCheck | None:
+    def _recheck(self, trace_id: str, seals: Sequence[tuple[int, Seal]], copies: Copies) -> TraceCheck | None:
         """An erasure or a new key can overtake the check, so a trace that they touch is read afresh."""
         if self.failures >= MAX_NAMED:
             return None
@@ -228,7 +228,7 @@ class _StoreCheck:
         if not erased and trust == self._trust:
             return None
         try:
-            return check_stored_trace(self._store, trace_id, self._trust)[0]
+            return check_stored_trace(self._store, trace_id, self._trust, seals)[0]
         except EvidenceError:
             return None
 

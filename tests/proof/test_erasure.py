@@ -116,7 +116,9 @@ def test_retention_takes_old_bodies_and_leaves_a_living_trace_findable(site, hom
     old, living, long_ago = new_chain(), new_chain(), time.time_ns() // 1000 - 40 * DAY
     runs = site.write(old, ("start", {"user": {"id": "gone-4410"}}), ("answer", "Ancient"), at=long_ago)
     runs += site.write(living, ("start", {"user": {"id": USER}}), ("answer", "Ancient"), at=long_ago)
+    runs += site.write(second := new_chain(), ("start", {}), at=long_ago) + site.write(second, ("end", ""))
     site.ingest(runs + site.write(living, ("instruction", WORDS)))
+    monkeypatch.setattr("execproof.sinks.store.IDS_A_QUERY", 1)
     site.converse("bob")
     with pytest.raises(InputError, match="retention_days"):
         run("erase", "--expired")
@@ -147,7 +149,7 @@ def test_an_unclear_request_is_refused(home, words):
 
 @pytest.mark.kafka
 def test_in_a_cluster_a_replay_from_kafka_brings_nothing_back(cluster, start_worker, cli, tmp_path):
-    start_worker()
+    worker = start_worker()
     with open_site(tmp_path) as site:
         mine, _ = site.converse(USER, WORDS), site.converse("bob")
         wait_sealed(cluster, 2).close()
@@ -158,6 +160,7 @@ def test_in_a_cluster_a_replay_from_kafka_brings_nothing_back(cluster, start_wor
         run("keys", "revoke", site.trust().keys[1].id)
         site.check(site.export(mine))
         assert files_with(cluster.home, *SECRETS) == set()
+    worker.stop()
     rebuilt = replace(cluster, database=f"{cluster.database}_again")
     cli("rebuild", env={"EXECPROOF_DATABASE": rebuilt.database})
     store = Store(rebuilt)
