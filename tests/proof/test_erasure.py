@@ -160,7 +160,7 @@ def test_in_a_cluster_a_replay_from_kafka_brings_nothing_back(cluster, start_wor
         run("keys", "revoke", site.trust().keys[1].id)
         site.check(site.export(mine))
         assert files_with(cluster.home, *SECRETS) == set()
-    worker.stop()
+    worker.terminate()
     rebuilt = replace(cluster, database=f"{cluster.database}_again")
     cli("rebuild", env={"EXECPROOF_DATABASE": rebuilt.database})
     store = Store(rebuilt)
