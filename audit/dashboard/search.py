@@ -1,0 +1,185 @@
+"""Finding traces, newest first, in a time that does not grow with the store.
+
+Events are stored in the order of their traces' starts. A search reads a slice of the newest, then
+ever larger slices, until its page is full or its time is spent. Its cursor says where to go on.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from execproof.audit.dashboard.context import (
+    Period,
+    Reply,
+    Shared,
+    Term,
+    sql_between,
+    sql_contains,
+    sql_equal,
+    sql_time,
+)
+from execproof.schemas.events import BLOCKED, IMPORTED, to_json
+from execproof.schemas.findings import to_datetime
+from execproof.sinks.store import Store
+
+BUDGET_SECONDS = 0.1  # no further slice is begun after this
+FIRST_SLICE = 16_000  # events
+GROWTH = 16
+LARGEST_SLICE = 16_000_000
+LARGEST_TEXT_SLICE = 128_000
+EXCERPT = 160
+
+router = APIRouter(prefix="/api")
+
+Hit = tuple[int, str, int]  # a trace's start, its id, and its first matching step
+
+
+class Search(Period):
+    user: Term = ""
+    session: Term = ""
+    agent: Term = ""
+    tool: Term = ""
+    verdict: Literal["", "ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"] = ""
+    text: Term = ""
+    violations: bool = False
+    limit: int = Field(25, ge=1, le=200)
+    cursor: str = Field("", pattern=r"^(\d{1,16}-[0-9a-f]{0,32})?$")
+
+    def parameters(self) -> dict[str, str]:
+        escaped = to_json(self.text).decode()[1:-1]  # as it stands in JSON content
+        named = self.model_dump(include={"session", "agent", "tool", "verdict", "text"})
+        return named | {"user_id": self.user, "escaped": escaped}
+
+    def text_position(self) -> str:
+        found = sql_contains("content", "text", self.text)
+        if self.parameters()["escaped"] != self.text:
+            return f"greatest({found}, {sql_contains('content', 'escaped', self.text)})"
+        return found
+
+    def step_conditions(self) -> list[str]:
+        """Each must hold for some step of a trace. Tool and verdict describe the same step."""
+        conditions = []
+        if self.text:
+            conditions.append(f"{self.text_position()} > 0")
+        if self.tool or self.verdict:
+            conditions.append(sql_equal({"tool": self.tool, "verdict": self.verdict}))
+        if self.violations:
+            conditions.append("notEmpty(findings)")
+        return conditions
+
+
+@router.get("/traces")
+def list_traces(shared: Shared, search: Annotated[Search, Query()]) -> Response:
+    with shared.access.use() as store:
+        return Reply(find_traces(store, search))
+
+
+def find_traces(store: Store, search: Search) -> dict[str, Any]:
+    began = time.monotonic()
+    started, _, trace_id = search.cursor.partition("-")
+    before = (int(started), trace_id) if search.cursor else (search.end, "")
+    end = min(search.end, before[0] + 1)
+    hits: list[Hit] = []
+    reached = None
+    for start in _slice_starts(store, search, end):
+        if end <= before[0] and time.monotonic() - began > BUDGET_SECONDS and end < search.end:
+            reached = end
+            break
+        hits += _matches(store, search, start, end, before, search.limit + 1 - len(hits))
+        end = start
+        if len(hits) > search.limit:
+            break
+    cursor = None if reached is None else f"{reached}-"
+    if len(hits) > search.limit:
+        del hits[search.limit :]
+        cursor = f"{hits[-1][0]}-{hits[-1][1]}"
+    return {
+        "traces": _summaries(store, search, hits) if hits else [],
+        "next": cursor,
+        "searched_to": None if reached is None else to_datetime(reached),
+    }
+
+
+def _slice_starts(store: Store, search: Search, end: int) -> Iterator[int]:
+    """Falling times, ending with the search's start. The primary index counts the events between them."""
+    marks = store.select(
+        "SELECT toUnixTimestamp64Micro(started), rows_in_granule"
+        f" FROM mergeTreeIndex('{store.name}', 'event_rows') WHERE {sql_between('started')}"
+        " ORDER BY started DESC LIMIT 20000",
+        start=search.start + 1,
+        end=end - 1,
+    )
+    narrowed = search.user or search.session  # their indexes leave little text to read
+    largest = LARGEST_TEXT_SLICE if search.text and not narrowed else LARGEST_SLICE
+    size, events = FIRST_SLICE, 0
+    for started, rows in marks:
+        events += rows
+        if events >= size and started < end:
+            yield (end := started)
+            size, events = min(size * GROWTH, largest), 0
+    yield search.start
+
+
+def _matches(
+    store: Store, search: Search, start: int, end: int, before: tuple[int, str], limit: int
+) -> Sequence[Any]:
+    conditions = search.step_conditions()
+    who = sql_equal({"user_id": search.user, "session": search.session, "agent": search.agent})
+    wanted = " OR ".join(f"({condition})" for condition in conditions) or ("seq = 0" if who == "1" else "1")
+    each = " AND ".join(f"max({condition})" for condition in conditions) if len(conditions) > 1 else "1"
+    first = f"minIf(seq, {conditions[0]})" if len(conditions) > 1 else "min(seq)"
+    # A replayed row only repeats itself, so grouping makes FINAL needless.
+    return store.select(
+        f"SELECT toUnixTimestamp64Micro(started), trace_id, {first} FROM event_rows"
+        f" WHERE {sql_between('started')} AND {who} AND ({wanted}) GROUP BY started, trace_id"
+        f" HAVING {each} AND (started, trace_id) < ({sql_time('before')}, {{before_id:String}})"
+        f" ORDER BY started DESC, trace_id DESC LIMIT {limit:d}",
+        start=start,
+        end=end,
+        before=before[0],
+        before_id=before[1],
+        **search.parameters(),
+    )
+
+
+def _summaries(store: Store, search: Search, hits: Sequence[Hit]) -> list[dict[str, Any]]:
+    excerpt = "''"
+    if search.text:
+        at = search.text_position()
+        excerpt = f"argMinIf(substringUTF8(content, greatest(1, {at} - 40), {EXCERPT}), seq, {at} > 0)"
+        if search.text.isascii():  # then the position counts bytes
+            excerpt = excerpt.replace("substringUTF8", "substring")
+    columns = {
+        "trace_id": "trace_id",
+        "agent": "argMin(agent, seq)",
+        "user_id": "argMin(user_id, seq)",
+        "session": "argMin(session, seq)",
+        "events": "uniqExact(seq)",
+        "calls": "uniqExactIf(seq, kind = 'action')",
+        "blocked": f"uniqExactIf(seq, bitAnd(flags, {BLOCKED}) > 0)",
+        "violations": "length(arrayFlatten(arrayMap(found -> JSONExtractArrayRaw(found.2),"
+        " groupUniqArrayIf((seq, findings), notEmpty(findings)))))",
+        "tools": "arraySlice(arrayDistinct(groupArrayIf(tool, kind = 'action')), 1, 5)",
+        "seconds": "(toUnixTimestamp64Micro(max(time)) - toUnixTimestamp64Micro(min(time))) / 1e6",
+        "imported": f"toBool(max(bitAnd(flags, {IMPORTED})))",
+        "erased": "toBool(max(empty(salt)))",
+        "instruction": f"toValidUTF8(argMinIf(left(content, {2 * EXCERPT}), seq, kind = 'instruction'))",
+        "excerpt": f"toValidUTF8({excerpt})",
+    }
+    starts = ", ".join(f"fromUnixTimestamp64Micro({started:d}, 'UTC')" for started, _, _ in hits)
+    rows = store.select(
+        f"SELECT {', '.join(columns.values())} FROM event_rows"
+        f" WHERE started IN ({starts}) AND trace_id IN {{ids:Array(String)}} GROUP BY trace_id",
+        ids=[trace_id for _, trace_id, _ in hits],
+        **search.parameters(),
+    )
+    found = {row[0]: dict(zip(columns, row, strict=True)) for row in rows}
+    matched = bool(search.step_conditions())
+    return [
+        found[trace_id] | {"started": to_datetime(started), "step": seq if matched else None}
+        for started, trace_id, seq in hits
+        if trace_id in found
+    ]
