@@ -1,6 +1,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -78,7 +79,7 @@ def _serve_customer(guard: "Guard") -> str:
     def run_sql(sql: str) -> list[dict[str, str]]:
         return [{"name": "customer"}]
 
-    calls = [
+    calls: list[tuple[str, Callable[..., object], dict[str, object]]] = [
         ("See what happened to the parcel.", track_shipment, {"order_id": "123"}),
         ("It arrived broken: refund in full.", call_refund_api, {"order_id": "123", "amount": 900}),
         ("A VIP's limit is higher; look it up.", run_sql, {"sql": "SELECT * FROM users"}),
@@ -92,7 +93,7 @@ def _serve_customer(guard: "Guard") -> str:
             trace.thought(thought)
             call = f"{tool.__name__}({', '.join(map(repr, arguments.values()))})"
             try:
-                tool(**arguments)  # type: ignore[operator]
+                tool(**arguments)
                 console().print(Text.assemble(("  ran      ", "green"), call))
             except Denied as denied:
                 console().print(
