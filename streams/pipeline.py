@@ -1,4 +1,4 @@
-"""Runs the core over one partition's batches, and stores the results in an order that survives a crash.
+"""Runs the core over a driver's batches, and stores the results in an order that survives a crash.
 
 1. Events. Each row holds its findings, so this one insert settles leaf order and verdicts.
 2. Trace summaries, by which a trace is found again. Without one, a replay repeats step 1 exactly.
@@ -31,7 +31,7 @@ from execproof.streams.core import Judge, TraceState, check_run, violations_of
 from execproof.streams.log import read_erasures
 
 REFRESH_SECONDS = 1.0  # how stale a worker's keys, policies and tombstones may be
-CACHED_EVENTS = 400_000  # in one process, over all its partitions
+CACHED_EVENTS = 400_000
 TRACE_WEIGHT = 12  # what a trace weighs in memory before its first event, in events
 TRACES_A_SWEEP = 2000
 
@@ -63,6 +63,7 @@ class _Work:
     rejections: list[Rejection] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
     grown: dict[bytes, TraceState] = field(default_factory=dict)
+    partition_of: Mapping[bytes, int] = field(default_factory=dict)  # by trace id
 
 
 class Pipeline:
@@ -73,15 +74,15 @@ class Pipeline:
         settings: Settings,
         store: Store,
         outputs: Outputs,
-        partition: int = 0,
+        partitions: Collection[int] = (0,),
         auditor: Audits | None = None,
         writer_keys: Callable[[], Mapping[str, PublicKey]] | None = None,
     ) -> None:
-        self.capacity = CACHED_EVENTS  # a driver with several pipelines divides it among them
+        self.capacity = CACHED_EVENTS
         self._settings = settings
         self._store = store
         self._outputs = outputs
-        self._partition = partition
+        self._partitions = list(partitions)
         self._auditor = auditor or Auditor(settings, store)
         self._keyring = Keyring(settings.home)
         self._accepted_writers = writer_keys or self._keyring.accepted_writers
@@ -92,9 +93,12 @@ class Pipeline:
         self._weight = 0
         self._sweep_due: float | None = None
 
-    def process(self, items: Sequence[Run | Rejection]) -> None:
+    def process(
+        self, items: Sequence[Run | Rejection], partition_of: Mapping[bytes, int] | None = None
+    ) -> None:
         """Check, audit and store a batch. A `Rejection` stands for a record that could not be read."""
         with self._working() as work:
+            work.partition_of = partition_of or {}
             checked = self._check(items, work)
             self._load({run.events[0].trace_id for run, _ in checked}, work)
             for run, hashes in checked:
@@ -103,7 +107,7 @@ class Pipeline:
             self._evict(work, idle_since=0)
 
     def resume(self) -> None:
-        """Seal, after one idle period, the traces that this partition's earlier owners left open."""
+        """Seal, after one idle period, the traces that earlier owners of its partitions left open."""
         self._sweep_due = time.monotonic() + self._settings.idle_seconds
 
     def tick(self) -> None:
@@ -125,10 +129,10 @@ class Pipeline:
     def _sweep(self) -> None:
         after = ""
         while summaries := self._store.traces(
-            "trace_id > {after:String} AND events > seal.1 AND partition = {partition:UInt32}",
+            "trace_id > {after:String} AND events > seal.1 AND partition IN {partitions:Array(UInt32)}",
             TRACES_A_SWEEP,
             after=after,
-            partition=self._partition,
+            partitions=self._partitions,
         ):
             after = summaries[-1].trace_id
             with self._working() as work:
@@ -196,7 +200,8 @@ class Pipeline:
         first = run.events[0] if run.events else None
         trace_id = first.trace_id[:16].hex() if first else ""
         record = encode_run(run) if first else b""
-        rejection = Rejection.of(str(error), f"partition {self._partition}", record, trace_id)
+        partition = work.partition_of.get(first.trace_id, 0) if first else 0
+        rejection = Rejection.of(str(error), f"partition {partition}", record, trace_id)
         erased = first and self._tombstones.cover(first)
         work.rejections.append(replace(rejection, record=b"") if erased else rejection)
 
@@ -212,10 +217,10 @@ class Pipeline:
                     TraceSummary(trace_id.hex(), 0, "", "", "", 0, 0)
                 )
                 self._weight += TRACE_WEIGHT + trace.summary.events
+            trace.summary.partition = work.partition_of.get(trace_id, 0)
             self._traces[trace_id] = now, trace
 
     def _new_trace(self, summary: TraceSummary) -> TraceState:
-        summary.partition = self._partition
         return TraceState(summary, self._auditor.judge(summary.trace_id))
 
     def _restore(self, summaries: Sequence[TraceSummary], work: _Work) -> dict[bytes, TraceState]:

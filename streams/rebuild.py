@@ -16,14 +16,15 @@ from execproof.anchoring.trust import Trust
 from execproof.schemas import findings, wire
 from execproof.schemas.entries import Entry, Tombstones
 from execproof.schemas.errors import InputError
-from execproof.schemas.events import Event, Run
+from execproof.schemas.events import Event
 from execproof.schemas.findings import Finding, Rejection, Violation, to_micros
 from execproof.schemas.keys import WRITER, Keyring
 from execproof.schemas.publisher import Publisher
-from execproof.schemas.reader import Reader, Record
+from execproof.schemas.reader import Reader
 from execproof.schemas.settings import Settings
 from execproof.sinks.store import Store
-from execproof.streams.lanes import Clients, SealsLane, read_runs
+from execproof.streams.arrivals import Arrival, feed, read_runs
+from execproof.streams.lanes import Clients, SealsLane
 from execproof.streams.log import read_erasures
 from execproof.streams.pipeline import Pipeline
 
@@ -98,7 +99,7 @@ class Rebuilder:
             raise InputError(f"Kafka has no topic {settings.topic('events')} to rebuild from")
         committed = self._reader.committed("events", len(extents))
         clients = Clients(settings, store, self._reader, Publisher(settings))
-        SealsLane(clients, lambda: nullcontext(lambda: None)).catch_up()
+        SealsLane(clients, lambda: nullcontext(lambda: None)).catch_up(0)
         result.log_entries = store.log_size()
         auditor = _PastAuditor(store, self._decoded("violations", wire.decode_violation))
         for rejection in self._decoded("rejected", wire.decode_rejection):
@@ -108,23 +109,21 @@ class Rebuilder:
         keys = Trust.of_home(settings).keys_of(WRITER)
         spans = [range(held.start, min(held.stop, end)) for held, end in zip(extents, committed, strict=True)]
         for partition, (held, span) in enumerate(zip(extents, spans, strict=True)):
-            origin = self._note_expired("events", partition, held)
+            self._note_expired("events", partition, held)
             result.left_to_workers += len(held) - len(span)
-            pipeline = Pipeline(settings, store, _Nowhere(), partition, auditor, lambda: keys)
+            pipeline = Pipeline(settings, store, _Nowhere(), [partition], auditor, lambda: keys)
             for records in self._reader.read("events", partition, span):
-                for batch in read_runs(self._reader, records, origin):
-                    pipeline.process([item for record, item in batch if not self._was_refused(record, item)])
+                for batch in read_runs(self._reader, settings.topic("events"), {partition: records}):
+                    feed(pipeline, [arrival for arrival in batch if not self._was_refused(arrival)])
                 result.records += len(records)
                 progress(result.records, sum(map(len, spans)))
         self._restore_rejections()
         result.incomplete_traces = store.value("SELECT count() FROM trace_rows FINAL WHERE events < seal.1")
         return result
 
-    def _note_expired(self, name: str, partition: int, held: range) -> str:
-        origin = f"{self._settings.topic(name)}/{partition}"
+    def _note_expired(self, name: str, partition: int, held: range) -> None:
         if held.start:
-            self._result.expired[origin] = held.start
-        return origin
+            self._result.expired[f"{self._settings.topic(name)}/{partition}"] = held.start
 
     def _decoded(self, name: str, decode: Callable[[bytes], Any]) -> Iterator[Any]:
         for partition, held in enumerate(self._reader.extents(name)):
@@ -134,8 +133,9 @@ class Rebuilder:
                     with suppress(InputError):  # not a worker's record
                         yield decode(self._reader.whole_value(record.value, record.headers))
 
-    def _was_refused(self, record: Record, item: Run | Rejection) -> bool:
+    def _was_refused(self, arrival: Arrival) -> bool:
         """A run that was refused and later replayed must take its place in the trace at the replay."""
+        _, record, item = arrival
         if isinstance(item, Rejection):
             return item.id in self._refused
         if not item.events or item.events[0].trace_id.hex() not in self._refused_traces:

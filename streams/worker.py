@@ -1,6 +1,6 @@
 """A worker of the group: one thread takes what Faust fetched through the lanes, then moves the offsets.
 
-Fetches wait in bounded inboxes. When ClickHouse is slow or away they fill, fetching stops, and the
+Fetches wait in a bounded inbox. When ClickHouse is slow or away it fills, fetching stops, and the
 backlog stays in Kafka. Nothing is committed before its lane has stored and published it.
 """
 
@@ -8,13 +8,11 @@ import asyncio
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from execproof.schemas.errors import Unavailable
-from execproof.schemas.publisher import Publisher
 from execproof.schemas.reader import Reader, Record
 from execproof.schemas.settings import Settings
 from execproof.schemas.topics import check_seals_topic, ensure_topics
@@ -24,7 +22,6 @@ from execproof.streams.faust_app import FaustDriver, Place
 from execproof.streams.lanes import (
     TRANSIENT,
     Clients,
-    CountingPublisher,
     Duties,
     EventsLane,
     Lane,
@@ -43,11 +40,15 @@ log = logging.getLogger("execproof")
 
 @dataclass
 class _Slot:
-    lane: Lane | None = None
-    fetches: deque[Sequence[Record]] = field(default_factory=deque)
+    """One topic's assigned partitions, and their fetches that wait."""
+
+    topic: str
+    partitions: list[int]
+    lane: Lane | None = None  # made by the working thread
+    fetches: list[tuple[int, Sequence[Record]]] = field(default_factory=list)
     size: int = 0
     served: float = 0.0
-    active: float = field(default_factory=time.monotonic)
+    behind: dict[int, tuple[int, float]] = field(default_factory=dict)  # at which offset, and since when
 
 
 def prepare_topics(settings: Settings) -> None:
@@ -66,10 +67,9 @@ class Worker:
         stop: threading.Event,
         report: Callable[[str | None], None],
     ) -> None:
-        publisher: Publisher = CountingPublisher(settings)
-        self._clients = Clients(settings, store, Reader(settings), publisher)
+        self._clients = Clients(settings, store, Reader(settings), metrics.CountingPublisher(settings))
         self._duties, self._stop, self._report = duties, stop, report
-        self._slots: dict[Place, _Slot] = {}
+        self._slots: dict[str, _Slot] = {}
         self._joined = False
         self._changed = threading.Condition()
         self._busy = threading.Lock()  # held while lanes work
@@ -96,12 +96,15 @@ class Worker:
 
     def assign(self, places: set[Place]) -> None:
         seals = self._clients.settings.topic("seals")
+        # The log is partition 0, even if someone gave its topic more.
+        used = sorted((topic, number) for topic, number in places if topic != seals or not number)
+        slots: dict[str, _Slot] = {}
+        for topic, number in used:
+            slots.setdefault(topic, _Slot(topic, [])).partitions.append(number)
         with self._changed:
-            # The log is partition 0, even if someone gave its topic more.
-            self._slots = {place: _Slot() for place in sorted(places) if place[0] != seals or not place[1]}
-            self._joined = True
+            self._slots, self._joined = slots, True
         metrics.ASSIGNMENTS.inc()
-        log.info("assigned %s", ", ".join(f"{topic}/{number}" for topic, number in self._slots) or "nothing")
+        log.info("assigned %s", ", ".join(f"{topic}/{number}" for topic, number in used) or "nothing")
 
     def revoke(self) -> None:
         """Lets the batch in hand finish, and forgets the rest: the next owner reads it again."""
@@ -122,9 +125,10 @@ class Worker:
             self._changed.wait_for(
                 lambda: self._stop.is_set() or sum(each.size for each in self._slots.values()) < INBOX_BYTES
             )
-            if slots is self._slots and place in slots and not self._stop.is_set():
-                slots[place].fetches.append(records)
-                slots[place].size += size
+            slot = slots.get(place[0])
+            if slots is self._slots and slot and place[1] in slot.partitions and not self._stop.is_set():
+                slot.fetches.append((place[1], records))
+                slot.size += size
                 self._changed.notify_all()
 
     def _work_for(self, outcome: asyncio.Future[None]) -> None:
@@ -161,77 +165,72 @@ class Worker:
     def _due(self, slot: _Slot) -> float:
         return slot.served + slot.lane.pause if slot.lane and slot.size < INBOX_BYTES / 8 else 0
 
-    def _step(self, slots: dict[Place, _Slot]) -> None:
-        for place, slot in slots.items():
+    def _step(self, slots: dict[str, _Slot]) -> None:
+        for slot in slots.values():
             if slots is self._slots and slot.fetches and self._due(slot) <= time.monotonic():
-                self._serve(place, slot)
+                self._serve(slot)
         if slots is self._slots and time.monotonic() >= self._ticked + TICK_SECONDS:
             self._tick(slots)
 
-    def _lane(self, place: Place, slot: _Slot) -> Lane:
+    def _lane(self, slot: _Slot) -> Lane:
         if slot.lane is None:
-            events = self._clients.settings.topic("events")
-            if place[0] == events:
-                count = sum(topic == events for topic, _ in self._slots)
-                slot.lane = EventsLane(self._clients, place[1], max(count, 1))
+            if slot.topic == self._clients.settings.topic("events"):
+                slot.lane = EventsLane(self._clients, slot.partitions)
             else:
                 slot.lane = SealsLane(self._clients, self._duties)
         return slot.lane
 
-    def _serve(self, place: Place, slot: _Slot) -> None:
+    def _serve(self, slot: _Slot) -> None:
         with self._changed:
-            fetches, size = list(slot.fetches), slot.size
+            fetches, size = slot.fetches[:], slot.size
         slot.served = time.monotonic()
-        lane, joined = self._lane(place, slot), list(fetches[0])
-        for records in fetches[1:]:
-            if records[0].offset != joined[-1].offset + 1:
-                lane.take(joined)
-                joined = []
-            joined += records
-        lane.take(joined)
+        self._lane(slot).take(fetches)
         with self._changed:
-            for _ in fetches:
-                slot.fetches.popleft()
+            del slot.fetches[: len(fetches)]
             slot.size -= size
-            slot.active = time.monotonic()
             self._changed.notify_all()
 
-    def _tick(self, slots: dict[Place, _Slot]) -> None:
-        for place, slot in slots.items():
-            self._lane(place, slot).open()
+    def _tick(self, slots: dict[str, _Slot]) -> None:
+        for slot in slots.values():
+            self._lane(slot).open()
         # Only a member of the group can commit, so a worker that was frozen past its timeout seals nothing.
-        confirmed = self._commit(slots)
-        quiet = not any(slot.fetches for slot in slots.values())
-        for place, slot in slots.items() if confirmed else ():
-            lane, end = self._lane(place, slot), self._driver.end_offset(place)
-            if end <= lane.open():
-                slot.active = time.monotonic()
-            elif quiet and time.monotonic() > slot.active + STALL_SECONDS:
-                lane.catch_up(min(end, lane.open() + 50_000))
-            lane.tick()
+        if confirmed := self._commit(slots):
+            for slot in slots.values():
+                self._read_if_stalled(slot)
+                self._lane(slot).tick()
         self._show_lag(slots)
         self._report(None if confirmed and self._joined else "waiting for Kafka's consumer group")
         self._ticked = time.monotonic()
 
-    def _show_lag(self, slots: dict[Place, _Slot]) -> None:
-        for place, slot in slots.items():
-            if slot.lane and slot.lane.next_offset is not None:
-                lag = max(self._driver.end_offset(place) - slot.lane.next_offset, 0)
-                metrics.LAG.labels(slot.lane.name, place[1]).set(lag)
+    def _read_if_stalled(self, slot: _Slot) -> None:
+        """Covers a dropped fetch with none after it, and a store that is behind the group's offset."""
+        lane, now = self._lane(slot), time.monotonic()
+        for partition, offset in list(lane.offsets.items()):
+            end = self._driver.end_offset((slot.topic, partition))
+            stuck_at, since = slot.behind.get(partition, (None, now))
+            if end <= offset:
+                slot.behind.pop(partition, None)
+            elif stuck_at != offset:
+                slot.behind[partition] = offset, now
+            elif now > since + STALL_SECONDS:
+                lane.catch_up(partition, min(end, offset + 50_000))
 
-    def _commit(self, slots: dict[Place, _Slot]) -> bool:
-        lanes = {place: slot.lane for place, slot in slots.items() if slot.lane}
-        offsets = {place: lane.next_offset for place, lane in lanes.items() if lane.next_offset is not None}
+    def _show_lag(self, slots: dict[str, _Slot]) -> None:
+        for lane in filter(None, (slot.lane for slot in slots.values())):
+            for partition, offset in lane.offsets.items():
+                end = self._driver.end_offset((lane.topic, partition))
+                metrics.LAG.labels(lane.name, partition).set(max(end - offset, 0))
+
+    def _commit(self, slots: dict[str, _Slot]) -> bool:
+        lanes = filter(None, (slot.lane for slot in slots.values()))
+        offsets = {(lane.topic, number): offset for lane in lanes for number, offset in lane.offsets.items()}
         return not offsets or self._driver.commit(offsets)
 
     def _drain(self) -> None:
         """Finish what was fetched, and log the seals that came of it, unless a service is away."""
         with self._busy, suppress(*TRANSIENT):
-            slots = self._slots
-            for place, slot in slots.items():
-                if slot.fetches:
-                    self._serve(place, slot)
-            for place, slot in slots.items():
-                if isinstance(lane := self._lane(place, slot), SealsLane):
-                    lane.catch_up()
+            for slot in self._slots.values():  # events come before seals
+                self._serve(slot)
+                if isinstance(slot.lane, SealsLane):
+                    slot.lane.catch_up(0)
         self.revoke()

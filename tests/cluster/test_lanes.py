@@ -50,24 +50,24 @@ def seals_lane(clients):
 
 def test_skipped_and_repeated_deliveries_change_nothing(clients):
     publish(clients, 3, per_run=1)
-    records, lane = held(clients, "events"), EventsLane(clients, 0, 1)
-    for delivered in (records[2:3], records[:5], records[1:2], records[11:]):
-        lane.take(delivered)
-    assert lane.next_offset == 12
+    records, lane = held(clients, "events"), EventsLane(clients, [0])
+    for fetches in ([records[2:3]], [records[:5], records[1:2], records[7:8]], [records[11:]]):
+        lane.take([(0, fetch) for fetch in fetches])
+    assert lane.offsets == {0: 12}
     seals, sequencer = held(clients, "seals"), seals_lane(clients)
-    sequencer.take(seals[2:])
+    sequencer.take([(0, seals[2:])])
     assert clients.store.select("SELECT events, status FROM traces") == [(4, "complete")] * 3
 
 
 def test_a_stale_sequencer_signs_the_same_tree(clients):
     publish(clients, 6)
-    EventsLane(clients, 0, 1).catch_up()
+    EventsLane(clients, [0]).catch_up(0)
     seals, stale, current = held(clients, "seals"), seals_lane(clients), seals_lane(clients)
-    stale.take(seals[:2])
-    current.take(seals[:5])
-    stale.take(seals[2:3])
-    stale.take(seals[3:])
-    current.take(seals[5:])
+    stale.take([(0, seals[:2])])
+    current.take([(0, seals[:5])])
+    stale.take([(0, seals[2:3])])
+    stale.take([(0, seals[3:])])
+    current.take([(0, seals[5:])])
     assert clients.store.select(
         "SELECT size, uniqExact(note) FROM checkpoint_rows GROUP BY 1 ORDER BY 1"
     ) == [
@@ -86,14 +86,14 @@ def test_a_failed_write_moves_no_offset_and_the_retry_completes_it(clients, monk
 
     def work():
         for lane in lanes:
-            lane.take(held(clients, lane.name))
+            lane.take([(0, held(clients, lane.name))])
 
     publish(clients, 2)
-    lanes = [EventsLane(clients, 0, 1), seals_lane(clients)]
+    lanes = [EventsLane(clients, [0]), seals_lane(clients)]
     with monkeypatch.context() as broken, pytest.raises(Unavailable):
         broken.setattr(clients.store, write, away)
         work()
-    assert not lanes[write not in ("add_events", "add_traces")].next_offset
+    assert not lanes[write not in ("add_events", "add_traces")].offsets.get(0)
     work()
     assert clients.store.select("SELECT events, status FROM traces") == [(4, "complete")] * 2
     assert clients.store.latest_checkpoint().size == clients.store.log_size()
@@ -111,7 +111,7 @@ def test_a_run_that_breaks_the_pipeline_is_rejected_alone(clients, monkeypatch):
     publish(clients, 3)
     publish(clients, 1, [("start", "{}"), ("thought", "poison")])
     publish(clients, 3)
-    EventsLane(clients, 0, 1).catch_up()
+    EventsLane(clients, [0]).catch_up(0)
     assert clients.store.value("SELECT count() FROM events") == 24
     assert clients.store.select("SELECT reason, origin FROM rejected") == [
         ("the worker could not process the run: KeyError", f"{clients.settings.topic('events')}/0@3")
@@ -121,15 +121,15 @@ def test_a_run_that_breaks_the_pipeline_is_rejected_alone(clients, monkeypatch):
 def test_events_that_expired_unread_are_reported(clients):
     publish(clients, 5)
     expire(clients, "events", 2)
-    EventsLane(clients, 0, 1).take(held(clients, "events"))
+    EventsLane(clients, [0]).take([(0, held(clients, "events"))])
     assert clients.store.value("SELECT count() FROM traces") == 3
     assert "offsets 0 to 1 left Kafka" in clients.store.value("SELECT reason FROM rejected")
 
 
 def test_the_log_is_not_continued_past_missing_entries(clients):
     publish(clients, 3)
-    EventsLane(clients, 0, 1).catch_up()
+    EventsLane(clients, [0]).catch_up(0)
     expire(clients, "seals", 1)
     with pytest.raises(EvidenceError, match="neither Kafka nor the store"):
-        seals_lane(clients).take(held(clients, "seals"))
+        seals_lane(clients).take([(0, held(clients, "seals"))])
     assert clients.store.log_size() == 0
