@@ -3,10 +3,11 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from execproof.schemas.errors import ExecproofError
+from execproof.schemas.errors import EvidenceError, ExecproofError, Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 from execproof.spool.reader import SpoolReader
@@ -18,7 +19,7 @@ LOW_DISK_BYTES = 1 << 30
 @dataclass
 class Check:
     name: str
-    state: Literal["ok", "warning", "down", "alarm"]
+    state: Literal["ok", "warning", "down", "wrong", "alarm"]
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
 
@@ -29,6 +30,7 @@ def check_all(settings: Settings) -> list[Check]:
         "kafka": _kafka,
         "schema registry": _registry,
         "store": _store,
+        "state": _state,
         "anchors": _anchors,
     }
     checks: list[Check] = []
@@ -36,8 +38,10 @@ def check_all(settings: Settings) -> list[Check]:
         try:
             for check in part(settings):
                 checks.append(check)  # one by one, so that those before a failure are kept
-        except (ExecproofError, OSError) as error:
+        except (Unavailable, OSError) as error:
             checks.append(Check(name, "down", str(error)))
+        except ExecproofError as error:
+            checks.append(Check(name, "alarm" if isinstance(error, EvidenceError) else "wrong", str(error)))
     return checks
 
 
@@ -93,6 +97,7 @@ def _store(settings: Settings) -> Iterator[Check]:
         yield Check("store", "ok", "not set here, as on an agent's host")
         return
     from execproof.streams.access import StoreAccess
+    from execproof.streams.alerts import channel_faults
 
     with StoreAccess.shared(settings) as access, access.use() as store:
         version = store.value("SELECT version()")
@@ -100,7 +105,7 @@ def _store(settings: Settings) -> Iterator[Check]:
             "SELECT count(), sum(events), countIf(events > seal.1) FROM trace_rows FINAL WHERE events > 0"
         )
         rejected = store.value("SELECT count() FROM rejected_rows FINAL")
-        checkpoint = store.latest_checkpoint()
+        checkpoint, faults = store.latest_checkpoint(), channel_faults(settings, store)
     where = f"ClickHouse {version}" + ("" if settings.clickhouse else ", embedded")
     detail = f"{where}: {events:,} events in {traces:,} traces, {unsealed:,} not yet sealed"
     yield Check("store", "ok", detail, {"events": events, "traces": traces, "unsealed": unsealed})
@@ -110,6 +115,19 @@ def _store(settings: Settings) -> Iterator[Check]:
         age = time.time() - checkpoint.time / 1e6
         detail = f"{checkpoint.size:,} entries, signed {_ago(age)}"
         yield Check("log", "ok", detail, {"size": checkpoint.size, "age_seconds": round(age)})
+    if faults or settings.channels:
+        detail = "; ".join(faults) or ", ".join(settings.channels)
+        yield Check("channels", "warning" if faults else "ok", detail, {"faults": faults})
+
+
+def _state(settings: Settings) -> Iterator[Check]:
+    """Counters and approvals. While they are out of reach, calls that need them are denied."""
+    if settings.state:
+        from execproof.policies.state import open_state
+
+        with closing(open_state(settings)) as state:
+            state.secret()
+        yield Check("state", "ok", "counters and approvals are reachable")
 
 
 def _anchors(settings: Settings) -> Iterator[Check]:

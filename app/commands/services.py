@@ -6,19 +6,19 @@ from contextlib import ExitStack, contextmanager
 
 from execproof.audit.erasure import Retention
 from execproof.streams.access import StoreAccess
+from execproof.streams.alerts import Alerts
 from execproof.streams.anchorer import Anchorer
+from execproof.streams.exporter import Exporter
 
 
 @contextmanager
 def duties(access: StoreAccess) -> Iterator[Callable[[], None]]:
     """What one process does for the whole log: in a cluster, the worker that holds the seals partition."""
+    settings, anchorer = access.settings, Anchorer(access.settings, access.use)
     with ExitStack() as running:
-        anchorer = Anchorer(access.settings, access.use)
-        anchorer.start()
-        running.callback(anchorer.stop)
-        retention = Retention(access.settings)
-        retention.start()
-        running.callback(retention.stop)
+        for service in (anchorer, Retention(settings), Alerts(settings), Exporter(settings)):
+            service.start()
+            running.callback(service.stop)
         yield anchorer.hurry
 
 

@@ -15,7 +15,7 @@ def status(
 ) -> None:
     """Say what is reachable, what waits, what was rejected and when the log was last anchored.
 
-    Exits with 3 if something is down, and with 1 if an anchor contradicts the log.
+    Exits with 3 if something is down, 2 if a setting is wrong, and 1 if an anchor contradicts the log.
 
     Example: execproof status --format json
     """
@@ -32,4 +32,4 @@ def status(
     else:
         print_table(("part", "state", "detail"), ((one.name, one.state, one.detail) for one in checks))
     states = {check.state for check in checks}
-    raise typer.Exit(1 if "alarm" in states else 3 if "down" in states else 0)
+    raise typer.Exit(1 if "alarm" in states else 2 if "wrong" in states else 3 if "down" in states else 0)

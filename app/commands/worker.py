@@ -72,17 +72,21 @@ def _in_cluster(access: "StoreAccess", stop: threading.Event, report: Report) ->
     import uvloop
 
     from execproof.commands.services import duties
+    from execproof.streams.alerts import Alerts
     from execproof.streams.auditor import Auditor
+    from execproof.streams.exporter import Exporter
     from execproof.streams.log import Sequencer
     from execproof.streams.worker import Worker, prepare_topics
 
+    # A wrong channel, wrong policies or another home's keys must stop the worker before it takes partitions.
     settings = access.settings
+    Alerts(settings)
+    Exporter(settings)
     while not stop.is_set():
         with ExitStack() as held:
             try:
                 prepare_topics(settings)
                 store = held.enter_context(access.use())
-                # Wrong policies, or another home's keys, must stop the worker before it takes partitions.
                 Auditor(settings, store).refresh()
                 Sequencer(settings, store)
             except Unavailable as error:

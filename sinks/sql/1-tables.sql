@@ -122,3 +122,9 @@ CREATE TABLE IF NOT EXISTS rejected_rows (
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
     old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
     cleanup_delay_period_random_add = 0;
+
+-- How far into the log each export has got.
+CREATE TABLE IF NOT EXISTS export_rows (
+    name String,
+    next_idx UInt64
+) ENGINE = ReplacingMergeTree(next_idx) ORDER BY name;
