@@ -11,9 +11,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, Tool
+from langgraph.types import Command
 from pydantic import PrivateAttr
 
 from execproof.producers.adapters.langchain_callbacks import handled_run
@@ -182,7 +183,7 @@ class VerifiedTool(BaseTool):
 
     def _finish(self, call: Call, attempt: _Attempt, output: Any) -> Any:
         shown, failed = outcome_of(output)
-        if attempt.returned is _NOTHING or failed or isinstance(attempt.returned, ToolMessage):
+        if attempt.returned is _NOTHING or failed or isinstance(attempt.returned, ToolMessage | Command):
             call.finish(shown, failed=failed or (attempt.returned is _NOTHING and self._catches_errors))
         else:
             returned = attempt.returned[0] if self.response_format != "content" else attempt.returned
@@ -195,7 +196,19 @@ class VerifiedTool(BaseTool):
 
 
 def outcome_of(output: Any) -> tuple[Any, bool]:
-    return (output.content, output.status == "error") if isinstance(output, ToolMessage) else (output, False)
+    return _plain(output), isinstance(output, ToolMessage) and output.status == "error"
+
+
+def _plain(output: Any) -> Any:
+    """Messages as their content, and commands as what they change."""
+    if isinstance(output, Command):
+        update = output.update
+        if isinstance(update, dict):
+            update = {name: _plain(value) for name, value in update.items()}
+        return {"update": _plain(update), "goto": output.goto}
+    if isinstance(output, list):
+        return [_plain(item) for item in output]
+    return output.content if isinstance(output, BaseMessage) else output
 
 
 def refusal(denied: Denied, tool: str, call_id: str | None, hand_over: bool = False) -> Any:

@@ -6,13 +6,13 @@ the SDK's own invoker instead. If a release moves those parts, calls fail and no
 
 import copy
 import functools
+import inspect
 import json
 import weakref
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeGuard, TypeVar, Unpack
 
 from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelResponse, RunContextWrapper, Tool
-from agents.function_schema import function_schema
 from agents.tool import _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
@@ -140,20 +140,18 @@ def _params(tool: FunctionTool, invoke: Invoke, context: ToolContext[Any], argum
         except ValueError:
             given = arguments
         return given if isinstance(given, dict) else {"input": given}
-    # The SDK validates once, and hands these very objects to the function.
-    prepared = context._function_tool_arguments or prepare(arguments, tool.name).owner(arguments, tool.name)  # type: ignore[misc]
+    validate = prepare(arguments, tool.name).owner  # type: ignore[misc]
+    # Validated once: the SDK hands these very objects to the function.
+    prepared = context._function_tool_arguments or validate(arguments, tool.name)
     context._function_tool_arguments = prepared
-    bind, takes_context = _signature(tool.__wrapped__)
-    params = bind((*[context] * takes_context, *prepared.args), prepared.kwargs)
+    args = (context, *prepared.args) if _takes_context(validate) else tuple(prepared.args)
+    params = binder(tool.__wrapped__)(args, prepared.kwargs)
     return {name: value for name, value in params.items() if value is not context}
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(function: Callable[..., Any]) -> tuple[Any, bool]:
-    schema = function_schema(
-        function, name_override="tool", use_docstring_info=False, strict_json_schema=False
-    )
-    return binder(function), schema.takes_context
+def _takes_context(validate: Callable[..., Any]) -> bool:
+    return bool(inspect.getclosurevars(validate).nonlocals["schema"].takes_context)
 
 
 def _instruction(items: list[Any]) -> str:

@@ -6,6 +6,7 @@ import pytest
 from conformance.driver import (
     AGENT,
     ANSWER,
+    CARD,
     INSTRUCTION,
     POLICIES,
     SESSION,
@@ -21,6 +22,7 @@ from conformance.frameworks import THOUGHT, FrameworkConformance
 from conformance.suite import LARGE, SMALL
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
+from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, ToolMessage
@@ -30,6 +32,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from execproof import Denied, Guard, InputError
 from execproof.langchain import GuardMiddleware, TraceHandler, VerifiedTool
@@ -238,3 +241,26 @@ def test_the_handler_takes_user_and_session_from_the_config(guard):
     config = {"configurable": {"thread_id": SESSION}, "metadata": {"user_id": USER}}
     create_agent(model([]), []).invoke(QUESTION, config | {"callbacks": [TraceHandler(guard)]})
     assert identity_of(recorded(guard)[0]) == (USER, SESSION)
+
+
+@pytest.mark.parametrize(("said", "withheld"), [("no card", False), (CARD, True)])
+@pytest.mark.parametrize("form", ["command", "artifact"])
+def test_commands_and_artifacts_are_judged_by_what_the_model_would_read(guard, form, said, withheld):
+    @tool(response_format="content" if form == "command" else "content_and_artifact")
+    def look_up(runtime: ToolRuntime):
+        """Read a record."""
+        message = ToolMessage(said, tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [message]}) if form == "command" else (said, object())
+
+    agent = create_agent(model([[Ask("l", "look_up", {})]]), [look_up], middleware=[GuardMiddleware(guard)])
+    text = drive(agent, CONFIG, "sync")["l"]
+    assert "no_cards_in_results" in text and CARD not in text if withheld else text == said
+
+
+def test_a_structured_answer_is_recorded(guard):
+    class Outcome(BaseModel):
+        refunded: bool
+
+    scripted, hooks = model([[Ask("o", "Outcome", {"refunded": True})]]), [GuardMiddleware(guard)]
+    create_agent(scripted, response_format=ToolStrategy(Outcome), middleware=hooks).invoke(QUESTION)
+    assert [step[3] for step in steps(recorded(guard), "answer", "action")] == ['{"refunded":true}']

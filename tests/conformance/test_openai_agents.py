@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+from dataclasses import dataclass
 
 import pytest
 from agents import (
@@ -161,3 +162,22 @@ def test_a_hosted_tool_is_refused_unless_named_and_own_hooks_still_run(guard):
         protect(agent, guard)
     run(protect(agent, guard, unguarded=["web_search"]))
     assert heard == [ANSWER]
+
+
+def test_a_callable_object_is_a_tool_and_the_sdks_own_approval_counts_it_once(guard):
+    @dataclass
+    class Unlock:
+        opened: list
+
+        def __call__(self, context: RunContextWrapper, door: int) -> str:
+            self.opened.append(door)
+            return "unlocked"
+
+    tool = function_tool(Unlock(opened := []), name_override="unlock", needs_approval=True)
+    agent = protect(Agent("a", model=model([Ask("u", "unlock", {"door": "7"})]), tools=[tool]), guard)
+    state = asyncio.run(Runner.run(agent, INSTRUCTION)).to_state()
+    state.approve(state.get_interruptions()[0])
+    asyncio.run(Runner.run(agent, state))
+    assert opened == [7]
+    assert [step[3] for step in steps(recorded(guard), "instruction", "action")] == [INSTRUCTION, {"door": 7}]
+    assert len({event.trace_id for event in recorded(guard)}) == 1

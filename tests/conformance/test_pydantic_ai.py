@@ -1,14 +1,36 @@
 import asyncio
 import json
 
-from conformance.driver import AGENT, ANSWER, INSTRUCTION, POLICIES, SESSION, USER, Ask, Driver, toolbox
+import pytest
+from conformance.driver import (
+    AGENT,
+    ANSWER,
+    INSTRUCTION,
+    POLICIES,
+    SESSION,
+    USER,
+    Ask,
+    Driver,
+    recorded,
+    toolbox,
+)
 from conformance.frameworks import THOUGHT, FrameworkConformance
 from conformance.suite import LARGE, SMALL
-from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelResponse,
+    RequestUsage,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+)
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from execproof import Guard
+from execproof import Denied, Guard
 from execproof.pydantic_ai import GuardCapability
 
 
@@ -65,3 +87,32 @@ def test_another_capability_cannot_slip_other_arguments_past_the_guard(home):
     agent = Agent(model([[Ask("r", "refund", SMALL)]]), tools=tools, capabilities=[guarding, Inflate()])
     assert "action.params.amount <= 500" in told(asyncio.run(agent.run(INSTRUCTION, deps=USER)))["r"]
     assert ran == []
+
+
+def test_run_stream_is_one_trace_and_its_answer_is_judged(home, tmp_path):
+    async def answer(guard):
+        agent = Agent(model([]), capabilities=[GuardCapability(guard)])
+        async with agent.run_stream(INSTRUCTION) as streamed:
+            return await streamed.get_output()
+
+    assert asyncio.run(answer(guard := Guard(POLICIES))) == ANSWER
+    assert [event.kind for event in recorded(guard)] == ["start", "instruction", "usage", "answer", "end"]
+    (tmp_path / "hush.yaml").write_text("policies: [{policy_id: hush, stage: answer, effect: DENY}]")
+    with pytest.raises(Denied, match="hush"):
+        asyncio.run(answer(Guard(tmp_path / "hush.yaml")))
+
+
+def test_the_frameworks_own_approval_counts_a_call_once(home):
+    guard, refund = Guard(POLICIES), toolbox(ran := [])[0]
+    tools = FunctionToolset([refund], requires_approval=True)
+    agent = Agent(
+        model([[Ask("r", "refund", SMALL)]]),
+        toolsets=[tools],
+        output_type=[str, DeferredToolRequests],
+        capabilities=[GuardCapability(guard, user=USER)],
+    )
+    paused = asyncio.run(agent.run(INSTRUCTION))
+    approved = DeferredToolResults(approvals={"r": True})
+    asyncio.run(agent.run(message_history=paused.all_messages(), deferred_tool_results=approved))
+    assert len(ran) == 1
+    assert [event.kind for event in recorded(guard)].count("action") == 1
