@@ -175,9 +175,11 @@ def test_a_callable_object_is_a_tool_and_the_sdks_own_approval_counts_it_once(gu
 
     tool = function_tool(Unlock(opened := []), name_override="unlock", needs_approval=True)
     agent = protect(Agent("a", model=model([Ask("u", "unlock", {"door": "7"})]), tools=[tool]), guard)
-    state = asyncio.run(Runner.run(agent, INSTRUCTION)).to_state()
+    with guard.trace() as trace:
+        state = asyncio.run(Runner.run(agent, INSTRUCTION)).to_state()
     state.approve(state.get_interruptions()[0])
-    asyncio.run(Runner.run(agent, state))
+    with guard.trace(**trace.handoff()):
+        asyncio.run(Runner.run(agent, state))
     assert opened == [7]
-    assert [step[3] for step in steps(recorded(guard), "instruction", "action")] == [INSTRUCTION, {"door": 7}]
-    assert len({event.trace_id for event in recorded(guard)}) == 1
+    assert [step[3] for step in steps(recorded(guard), "action")] == [{"door": 7}]
+    assert {event.trace_id.hex() for event in recorded(guard)} == {trace.id}
