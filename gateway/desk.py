@@ -162,8 +162,8 @@ class Desk:
         approval_id: str | None = None,
     ) -> Call:
         """Raises `Denied`, or `ApprovalPending` rather than wait. The caller ends the call."""
-        approval = self.approval(client, approval_id) if approval_id else None
-        trace = trace or self.guard.trace(agent=client.agent, trace_id=approval and approval.trace_id)
+        asked_in = self.approval(client, approval_id).trace_id if approval_id else None
+        trace = trace or self.guard.trace(agent=client.agent, trace_id=asked_in)
         return self.guard.begin(
             tool, params, trace=trace, options=_WITHOUT_WAITING, call_id=call_id, approval_id=approval_id
         )

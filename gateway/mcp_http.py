@@ -24,6 +24,7 @@ from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 
 SESSION: Final = "mcp-session-id"
+_VERSION: Final = "mcp-protocol-version"
 _JSON, _EVENTS = "application/json", "text/event-stream"
 # With those that start with "mcp-", the only headers that cross. No credential or cookie does.
 _TO_SERVER: Final = ("accept", "last-event-id", "traceparent", "tracestate", "user-agent")
@@ -102,7 +103,8 @@ class _Exchange:
         if media_type(response.headers) == _EVENTS:
             return StreamingResponse(self._streamed(response, routed), status, headers, _EVENTS)
         body = await _whole(response)
-        messages, batch = [], False
+        messages: list[tuple[Any, bytes]] = []
+        batch = False
         if body and media_type(response.headers) == _JSON:
             messages, batch = rpc.split(body, from_server=True)
         elif body and status != 202:  # it cannot be judged, so it stays here
@@ -133,9 +135,7 @@ class _Exchange:
                     yield sse.event([], reply)
 
     async def _ask(self, request: Message) -> Any:
-        headers = {
-            name: self._headers[name] for name in (SESSION, "mcp-protocol-version") if name in self._headers
-        }
+        headers = {name: value for name, value in self._headers.items() if name in (SESSION, _VERSION)}
         headers |= {"accept": f"{_JSON}, {_EVENTS}", "mcp-method": request["method"]}
         try:
             async with aclosing(await self._send("POST", headers, rpc.encoded(request))) as response:

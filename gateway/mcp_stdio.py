@@ -115,7 +115,7 @@ class _Pipes:
         await self._send(rpc.joined(routed.to_server, batch))
 
     async def _ask(self, request: Message) -> Message:
-        answer = self._own_requests[request["id"]] = asyncio.get_running_loop().create_future()
+        answer = self._own_requests[request["id"]] = asyncio.Future[Message]()
         try:
             await self._send(rpc.encoded(request))
             return await answer

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -111,6 +112,9 @@ def gateway(
         print(f"A token is missing. Make it: execproof tokens create {name} --role agent", file=sys.stderr)
     if host not in LOOPBACK and not tls_cert:
         print("Without --tls-cert, tokens cross the network unencrypted.", file=sys.stderr)
+    # Once it has stopped, uvicorn raises the signal again, which by default would skip the exit's flush.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    signal.signal(signal.SIGINT, server.handle_exit)
     shown = f"[{host}]" if ":" in host else host
     print(f"http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", flush=True)
     server.run([listener])
