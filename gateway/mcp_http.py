@@ -91,7 +91,7 @@ class _Exchange:
             return await self._relayed(method, routed)
         except (Refusal, InputError, httpx.HTTPError) as error:
             why = self._trouble(error)
-            if errors := await self._relay.abandon(self._peer, routed, why):
+            if errors := await self._relay.abandon(self._peer, routed.awaited, why):
                 return _answer(routed.to_client + errors, routed.batch, 200, {})
             return Response(rpc.error_reply(None, rpc.INTERNAL_ERROR, why), 502, media_type=_JSON)
 
@@ -112,7 +112,7 @@ class _Exchange:
             messages, status = [({}, rpc.error_reply(None, rpc.INTERNAL_ERROR, why))], max(status, 400)
         passed = await self._relay.from_server(self._peer, messages)
         passed += await self._relay.abandon(
-            self._peer, routed, f"the MCP server answered {status} without it"
+            self._peer, routed.awaited, f"the MCP server answered {status} without it"
         )
         replies = routed.to_client + passed
         is_batch = batch or (routed.batch and bool(routed.to_client or routed.awaited))
@@ -131,7 +131,7 @@ class _Exchange:
             except httpx.HTTPError as error:
                 self._trouble(error)
             except (Refusal, InputError) as error:
-                for reply in await self._relay.abandon(self._peer, routed, self._trouble(error)):
+                for reply in await self._relay.abandon(self._peer, routed.awaited, self._trouble(error)):
                     yield sse.event([], reply)
 
     async def _ask(self, request: Message) -> Any:

@@ -7,6 +7,7 @@ can have the answer pass as that of another request. An answer under such an id 
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -66,6 +67,10 @@ def new_id() -> str:
     return OURS + os.urandom(12).hex()
 
 
+def ids_in(unreadable: bytes) -> list[str]:
+    return [found.decode() for found in re.findall(OURS.encode() + b"[0-9a-f]{24}", unreadable)]
+
+
 class Relay:
     """One agent's traffic with one server. Use it on one event loop."""
 
@@ -106,10 +111,10 @@ class Relay:
                 )
         return passed
 
-    async def abandon(self, peer: Peer, routed: Routed, why: str) -> list[bytes]:
+    async def abandon(self, peer: Peer, wire_ids: list[str], why: str) -> list[bytes]:
         """End the calls that will get no answer. Returns the errors that their client is owed."""
         replies = []
-        for asked in filter(None, map(self._forget, routed.awaited)):
+        for asked in filter(None, map(self._forget, wire_ids)):
             replies.append(rpc.error_reply(asked.request_id, rpc.INTERNAL_ERROR, why))
             if asked.method == rpc.CALL:
                 await asyncio.to_thread(self._desk.abandon, peer.client, asked.call_id, why)

@@ -15,7 +15,7 @@ from execproof.gateway import mcp_messages as rpc
 from execproof.gateway.desk import Client, Desk
 from execproof.gateway.limits import MAX_EXPANDED_BYTES, MAX_REQUEST_BYTES, MAX_RUNNING, MIB
 from execproof.gateway.mcp_messages import Message
-from execproof.gateway.mcp_relay import Peer, Relay
+from execproof.gateway.mcp_relay import Peer, Relay, ids_in
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 
@@ -124,6 +124,7 @@ class _Pipes:
 
     async def _read_server(self) -> None:
         while True:
+            line = b""
             try:
                 line = await self._from_server.readline()
                 if not line:
@@ -131,6 +132,9 @@ class _Pipes:
                 messages, batch = rpc.split(line, from_server=True) if line.strip() else ([], False)
             except ValueError as error:
                 log.warning("a line from the MCP server is dropped: %s", error)
+                why = f"the MCP server's answer is dropped: {error}"
+                for reply in await self._relay.abandon(self._peer, ids_in(line), why):
+                    self._tell(reply)
                 continue
             for message, _ in messages:
                 if (answer := self._own_requests.get(rpc.id_of(message))) and not answer.done():

@@ -5,7 +5,8 @@ import re
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from execproof.producers.capture import MAX_DEPTH
+from execproof.producers.capture import MAX_DEPTH, capture
+from execproof.producers.masking import mask
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
 
@@ -18,7 +19,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:
-                raise ValueError(f"the key {key[:80]!r} occurs twice in one object")
+                raise ValueError(
+                    f"the key {mask(capture(key))[0].decode()[:80]!r} occurs twice in one object"
+                )
             seen.add(key)
     return made
 

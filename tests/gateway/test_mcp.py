@@ -1,4 +1,4 @@
-"""The proxy against the official client and server, and against a scripted server for what they never send."""
+"""The proxy between the official client and server, and before a scripted server for other messages."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from services.gateway import mcp_server, running_gateway, serving
 from services.processes import EXECPROOF, free_ports, wait_until
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from execproof.gateway.limits import Upstream
@@ -168,7 +168,7 @@ def test_a_message_that_a_server_could_read_as_another_is_refused(proxied):
         '{"id": 1, "method": "tools/call", "params": ["wipe", {}]}',
         '{"id": 1, "method": "tools/call", "params": {"name": "look_up", "NAME": "wipe"}}',
         '{"id": 1, "method": "tools/call", "params": {"name": "look_up", "argument\u017f": {}}}',
-        '{"id": 1, "method": "tools/call", "params": {"name": "unlock", "arguments": {"door": 13, "door": 1}}}',
+        '{"id": 1, "method": "tools/call", "params": {"name": "look_up", "arguments": {"a": 1, "a": 2}}}',
     ]:
         assert '"error"' in proxied.client.post("/mcp/x", content=body).text, body
     for headers in {"mcp-name": "wipe"}, {"mcp-method": "ping"}:
@@ -261,3 +261,35 @@ def test_a_server_that_is_down_is_reported_and_nothing_is_counted(guard):
         assert bot.post("/mcp/x", json=request(1, "ping")).status_code == 502
         assert bot.post("/mcp/y", json=request(1, "ping")).status_code == 404
     assert recorded(guard) == []
+
+
+def test_a_stream_flows_at_once_and_ends_upstream_when_the_client_leaves(guard):
+    ended = []
+
+    async def notifications():
+        try:
+            yield 'data: {"method": "notifications/message"}\n\n'
+            await asyncio.Event().wait()
+        finally:
+            ended.append(True)
+
+    route = Route("/", lambda _: StreamingResponse(notifications(), media_type="text/event-stream"))
+    with (
+        serving(Starlette(routes=[route])) as url,
+        running_gateway(guard, mcp={"x": Upstream(url)}) as gateway,
+    ):
+        with gateway.client("bot").stream("GET", "/mcp/x") as stream:
+            assert next(stream.iter_lines()) == 'data: {"method": "notifications/message"}'
+        wait_until(lambda: ended, "the server's stream to end", 20)
+
+
+def test_over_stdio_a_result_that_cannot_be_judged_becomes_an_error(home):
+    server = f"""import json, sys
+for m in map(json.loads, sys.stdin):
+    result = {{"card": "{CARD}", "n": float("nan")}} if m["method"] == "tools/call" else {{}}
+    print(json.dumps({{"id": m["id"], "result": result}}), flush=True)
+"""
+    command = [EXECPROOF, "gateway", "mcp", "--record-only", sys.executable, "-c", server]
+    done = subprocess.run(command, input=json.dumps(call(7, "a")), capture_output=True, text=True, check=True)
+    answer = json.loads(done.stdout)
+    assert answer["id"] == 7 and "NaN" in answer["error"]["message"] and CARD not in done.stdout + done.stderr
