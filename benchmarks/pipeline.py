@@ -23,7 +23,7 @@ from pathlib import Path
 from rig import Rig, cpu_seconds, wait_processed  # isort: skip (it puts tests/ on the path)
 from confluent_kafka import Consumer, TopicPartition
 from msgspec.structs import replace
-from services.processes import EXECPROOF
+from services.processes import EXECPROOF, free_ports
 from services.records import read_topic
 from stack import running_stack
 
@@ -169,6 +169,31 @@ def delay(stack, calls_a_second=100, seconds=15):
     return {"p50_ms": percentiles[49], "p99_ms": percentiles[98]}
 
 
+AGENT = """
+import time
+from execproof import Guard
+call = Guard(policies=None, agent="bench").tool(lambda number: None, name="call")
+call(0), time.sleep(1)
+times = []
+for number in range(20_000):
+    began = time.perf_counter()
+    call(number)
+    times.append(time.perf_counter() - began)
+print(sorted(times)[len(times) // 2] * 1e6, time.time())
+"""
+
+
+def outage(stack):
+    """An agent's median call and its exit, with Kafka up and with Kafka refusing connections."""
+    results = {}
+    for name, address in [("up", stack.broker.address), ("down", f"127.0.0.1:{free_ports(1)[0]}")]:
+        with Rig(stack, EXECPROOF_KAFKA=address, EXECPROOF_HOME=str(stack.folder / name)):
+            done = subprocess.run([sys.executable, "-c", AGENT], check=True, capture_output=True)
+        call, ended = map(float, done.stdout.split())
+        results[name] = {"call_us": call, "exit_seconds": time.time() - ended}
+    return results
+
+
 def measure(copies, shared):
     with running_stack(own_clickhouse=True) as stack:
         corpus = Corpus(stack, shared)
@@ -180,13 +205,14 @@ def measure(copies, shared):
             "worker, one call a record": ours(stack, corpus, calls),
             "two workers": ours(stack, corpus, whole, 2),
             "delay": delay(stack),
+            "outage": outage(stack),
         }
 
 
 def show(results):
     print(f"{'events a second':28}{'own CPU':>10}{'with ClickHouse':>17}{'wall':>10}")
     for name, rates in results.items():
-        if name != "delay":
+        if "own" in rates:
             print(f"{name:28}{rates['own']:10,.0f}{rates['with_clickhouse']:17,.0f}{rates['wall']:10,.0f}")
     for top, bottom, goal in [
         ("worker", "plain", 5),
@@ -198,6 +224,10 @@ def show(results):
     gain, waits = results["two workers"]["wall"] / results["worker"]["wall"], results["delay"]
     print(f"two workers / one, by the wall clock: {gain:.2f}")
     print(f"event to violation: {waits['p50_ms']:.0f} ms median, {waits['p99_ms']:.0f} ms at p99")
+    for name, agent in results["outage"].items():
+        print(
+            f"agent with Kafka {name}: {agent['call_us']:.1f} us a call, exit {agent['exit_seconds']:.2f} s"
+        )
 
 
 if __name__ == "__main__":

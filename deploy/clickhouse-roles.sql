@@ -12,6 +12,8 @@ GRANT SELECT, INSERT ON execproof.* TO execproof_worker;
 -- erase, rejected replay and drop, and workers that apply retention_days
 CREATE ROLE IF NOT EXISTS execproof_eraser;
 GRANT SELECT, INSERT, ALTER UPDATE, ALTER DELETE ON execproof.* TO execproof_eraser;
+GRANT SELECT ON system.mutations TO execproof_eraser;
+GRANT SELECT ON system.parts TO execproof_eraser;
 
 -- the first command after an installation or upgrade, which creates and migrates the tables
 CREATE ROLE IF NOT EXISTS execproof_owner;

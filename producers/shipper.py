@@ -22,7 +22,7 @@ from execproof.spool.reader import SpoolReader
 
 SWEEP_SECONDS = 5  # how often the spool is searched for what other processes left
 LONGEST_BACKOFF_SECONDS = 10
-EXIT_SECONDS = 5
+EXIT_SECONDS = 10
 FIRST_CONTACT_SECONDS = 2  # the wait at exit for a Kafka that has not been answering
 _TURN_SECONDS = 0.25
 
@@ -92,7 +92,8 @@ class Shipper:
 
     def close(self) -> None:
         """For the process's exit: what Kafka does not take promptly stays in the spool."""
-        self.flush(EXIT_SECONDS if self._succeeded and not self.error else FIRST_CONTACT_SECONDS)
+        if not self.flush(FIRST_CONTACT_SECONDS) and self._publisher.answered:
+            self.flush(EXIT_SECONDS - FIRST_CONTACT_SECONDS)
         with self._changed:
             self._closed = True
             self._changed.notify_all()

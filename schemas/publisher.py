@@ -59,6 +59,7 @@ class Publisher:
         self._schema_id = cache(partial(registry.schema_id, settings))
         self._known_topics: set[str] = set()
         self._failure: KafkaError | None = None
+        self.answered = False  # since the last failure
 
     def connect(self, name: str) -> None:
         """Find out whether Kafka answers, before the work of preparing records for it."""
@@ -114,6 +115,7 @@ class Publisher:
     def close(self) -> None:
         producer, self._producer = self._producer, None
         self._known_topics.clear()
+        self.answered = False
         if producer is not None:
             producer.purge(blocking=False)
             producer.poll(0)
@@ -145,7 +147,9 @@ class Publisher:
         self._connection.down = False
         if name not in self._known_topics:
             topic = self._settings.topic(name)
-            if not self._connection.partitions(self._producer, topic):
+            exists = self._connection.partitions(self._producer, topic)
+            self.answered = True
+            if not exists:
                 ensure_topics(self._settings, (name,))
                 self._connection.partitions(self._producer, topic)  # replaces the cached "unknown topic"
             self._known_topics.add(name)

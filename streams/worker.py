@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.reader import Reader, Record
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import check_seals_topic, ensure_topics
 from execproof.sinks.store import Store
 from execproof.streams import metrics
 from execproof.streams.faust_app import FaustDriver, Place
@@ -49,11 +48,6 @@ class _Slot:
     size: int = 0
     served: float = 0.0
     behind: dict[int, tuple[int, float]] = field(default_factory=dict)  # at which offset, and since when
-
-
-def prepare_topics(settings: Settings) -> None:
-    ensure_topics(settings)
-    check_seals_topic(settings)
 
 
 class Worker:

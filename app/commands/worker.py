@@ -72,23 +72,16 @@ def _in_cluster(access: "StoreAccess", stop: threading.Event, report: Report) ->
     import uvloop
 
     from execproof.commands.services import duties
-    from execproof.streams.alerts import Alerts
-    from execproof.streams.auditor import Auditor
-    from execproof.streams.exporter import Exporter
-    from execproof.streams.log import Sequencer
-    from execproof.streams.worker import Worker, prepare_topics
+    from execproof.streams.preflight import check_settings, check_store, prepare_topics
+    from execproof.streams.worker import Worker
 
-    # A wrong channel, wrong policies or another home's keys must stop the worker before it takes partitions.
     settings = access.settings
-    Alerts(settings)
-    Exporter(settings)
+    check_settings(settings)
     while not stop.is_set():
         with ExitStack() as held:
             try:
                 prepare_topics(settings)
-                store = held.enter_context(access.use())
-                Auditor(settings, store).refresh()
-                Sequencer(settings, store)
+                check_store(store := held.enter_context(access.use()))
             except Unavailable as error:
                 report(str(error))
                 stop.wait(1)

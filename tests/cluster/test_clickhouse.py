@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from services.records import signed_runs
 
+from execproof.audit.erasure import erase_older
+from execproof.audit.store_check import verify_store
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.sinks import tables
@@ -66,8 +68,9 @@ def test_each_role_can_do_its_job_and_no_more(served):
         store_of("owner")
         record_a_trace(store_of("worker"))
         assert store_of("reader").value("SELECT count() FROM events") == 4
+        assert verify_store(store_of("reader")).traces == 1
+        assert erase_older(store_of("eraser"), days=1e-9) == 4
         erase = "ALTER TABLE event_rows UPDATE content = '' WHERE 1"
-        store_of("eraser").command(erase)
         with pytest.raises(Unavailable, match="ACCESS_DENIED"):
             record_a_trace(store_of("reader"))
         for role, statement in [

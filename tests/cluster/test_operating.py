@@ -4,20 +4,22 @@ import re
 import subprocess
 import sys
 from http import HTTPStatus
-from pathlib import Path
 
 import httpx
 import pytest
+from manual import ROOT, commands
 from services.clickhouse import Front
 from services.observing import endpoint, wait_ready
 from services.processes import EXECPROOF, Process, free_ports, wait_until
 
 from execproof.audit.status import check_all
 from execproof.schemas.errors import InputError
+from execproof.schemas.kafka import Cluster, Options
 from execproof.schemas.settings import load_settings
+from execproof.schemas.topics import TOPICS
 from execproof.streams.health import Health
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 
 
 def test_without_kafka_a_worker_follows_the_spool(home, tmp_path, cli):
@@ -88,3 +90,18 @@ def test_a_wrong_address_to_listen_on_is_named(home):
         Health(load_settings()).serving("9464"),
     ):
         pass
+
+
+def test_the_manual_is_complete_and_its_examples_run(home, cli):
+    operations, deployment = (
+        (ROOT / "docs" / f"{name}.md").read_text() for name in ("operations", "deployment")
+    )
+    served = Health(load_settings()).answer("/metrics", "127.0.0.1", "")[1].decode()
+    names = {name for name in re.findall(r"# TYPE (execproof_\w+)", served) if not name.endswith("_created")}
+    assert names == set(re.findall(r"`(execproof_\w+)`", operations)) - {"execproof_owner"}
+    assert all(f"`{option}`" in deployment for option in Options.model_fields)
+    assert all(f"`execproof.{topic}`" in deployment for topic in TOPICS)
+    (setting,) = re.findall(r'kafka = "(.*)"', deployment)
+    assert Cluster(setting).options.partitions == 12
+    for command in commands("docs/operations.md"):
+        assert cli(*command).stdout

@@ -53,6 +53,7 @@ def test_a_lost_store_is_rebuilt_and_expiry_is_reported(real_broker, cluster, st
 
     before, checkpoint = store.select(HEADERS), store.latest_checkpoint()
     store.command(f"DROP DATABASE {store.name}")
+    assert "run `execproof rebuild`" in cli("worker", code=1, timeout=120).stderr
     assert "Nothing has expired" in cli("rebuild").stdout  # with no policies set any more
     store = Store(cluster)
     assert store.select(HEADERS) == before

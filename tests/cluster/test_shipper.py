@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -7,7 +8,10 @@ import pytest
 from services.processes import free_ports, wait_until
 from services.records import read_topic
 
+from execproof.schemas.findings import Rejection
+from execproof.schemas.reader import Reader
 from execproof.schemas.wire import decode_run
+from execproof.streams.arrivals import read_runs
 
 pytestmark = pytest.mark.kafka
 
@@ -64,6 +68,33 @@ def test_without_kafka_an_agent_exits_promptly_and_its_events_arrive_later(kafka
 
     assert "0 bytes are left" in cli("ship").stdout
     assert sorted(shipped(kafka)) == sorted((str(n), False) for n in range(200))
+
+
+def test_a_broker_that_never_answers_does_not_hold_the_exit(home):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        agent = run_agent(
+            "note('a'); print(time.time())", EXECPROOF_KAFKA=f"127.0.0.1:{silent.getsockname()[1]}"
+        )
+    assert agent.returncode == 0
+    assert time.time() - float(agent.stdout) < 20
+    assert list((home / "spool").glob("*-*"))
+
+
+def test_a_damaged_spool_is_shipped_as_a_rejection_with_the_rest(kafka, cli):
+    run_agent("note('first'); note('second')", EXECPROOF_KAFKA=nowhere())
+    (segment,) = spooled(kafka)
+    segment.write_bytes(segment.read_bytes().replace(b"first", b"fir5t"))
+    cli("ship")
+    with Reader(kafka) as reader:
+        held = dict(enumerate(reader.extents("events")))
+        fetched = {
+            n: [record for batch in reader.read("events", n, held[n]) for record in batch] for n in held
+        }
+        (arrivals,) = read_runs(reader, "events", fetched)
+    (damage,) = [each.item for each in arrivals if isinstance(each.item, Rejection)]
+    assert f"spool is damaged at {segment.name}" in damage.reason
+    assert b"fir5t" in damage.record
+    assert any(b"second" in each.record.value for each in arrivals)
 
 
 def test_the_next_agent_ships_a_killed_one_and_its_torn_write(kafka):
