@@ -9,7 +9,7 @@ COPY --from=build /opt/execproof /opt/execproof
 # A new named volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home execproof \
     && install -d -o execproof -g execproof /data /volumes/worker /volumes/agent /volumes/kafka /volumes/clickhouse
-ENV PATH=/opt/execproof/bin:$PATH
+ENV PATH=/opt/execproof/bin:$PATH PYTHONUNBUFFERED=1
 USER execproof
 WORKDIR /data
 CMD ["execproof", "worker"]

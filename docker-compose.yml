@@ -1,4 +1,4 @@
-# Kafka, ClickHouse, a worker and an example agent on one host. See docs/deployment.md.
+# Kafka, ClickHouse, a worker, the dashboard and an example agent on one host. See docs/deployment.md.
 #
 #   docker compose up --build --wait
 #   docker compose exec worker execproof query "SELECT policy_id, count() FROM violations GROUP BY 1"
@@ -79,6 +79,22 @@ services:
       - worker-home:/data
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:9464/ready')"]
+      interval: 5s
+      timeout: 5s
+      start_period: 60s
+
+  # `docker compose logs dashboard` shows the link that signs you in.
+  dashboard:
+    <<: *execproof
+    restart: unless-stopped
+    depends_on:
+      worker: {condition: service_healthy}
+    command: [execproof, serve, --host, 0.0.0.0, --port, "8400", --url, "http://127.0.0.1:8400"]
+    ports: ["127.0.0.1:8400:8400"]
+    volumes:
+      - worker-home:/data
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8400/health')"]
       interval: 5s
       timeout: 5s
       start_period: 60s

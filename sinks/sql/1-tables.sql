@@ -26,12 +26,15 @@ CREATE TABLE IF NOT EXISTS event_rows (
     recovered UInt8,
     signature String,
     findings String CODEC(ZSTD),
-    INDEX by_trace trace_id TYPE bloom_filter(0.001) GRANULARITY 1,
-    INDEX by_user user_id TYPE bloom_filter(0.001) GRANULARITY 1,
-    INDEX by_session session TYPE bloom_filter(0.001) GRANULARITY 1,
-    INDEX by_time time TYPE minmax GRANULARITY 1
+    -- The content's ASCII words, for the dashboard's search. JSON's escapes of white space part words too.
+    words String ALIAS lower(replaceRegexpAll(content, '\\\\[nrt]|[^\\x00-\\x7f]+', ' ')),
+    INDEX by_word words TYPE tokenbf_v1(65536, 3, 0) GRANULARITY 8,
+    INDEX by_trace trace_id TYPE bloom_filter(0.001) GRANULARITY 8,
+    INDEX by_user user_id TYPE bloom_filter(0.001) GRANULARITY 8,
+    INDEX by_session session TYPE bloom_filter(0.001) GRANULARITY 8,
+    INDEX by_time time TYPE minmax GRANULARITY 8
 ) ENGINE = ReplacingMergeTree ORDER BY (started, trace_id, seq)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
     old_parts_lifetime = 0, cleanup_delay_period = 1, max_cleanup_delay_period = 1,
     cleanup_delay_period_random_add = 0;
 

@@ -37,10 +37,10 @@ def services():
 
 def test_every_lasting_service_is_checked_and_listens_on_loopback_only():
     lasting = {name: service for name, service in services().items() if name != "setup"}
-    assert lasting.keys() == {"kafka", "clickhouse", "worker", "agent"}
+    assert lasting.keys() == {"kafka", "clickhouse", "worker", "dashboard", "agent"}
     assert all(service["healthcheck"]["test"] and service["volumes"] for service in lasting.values())
     ports = [port for service in lasting.values() for port in service.get("ports", ())]
-    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 2
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
 
 
 def test_the_services_work_together_outside_their_containers(home, tmp_path, monkeypatch):
