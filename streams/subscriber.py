@@ -63,7 +63,7 @@ def _open_feed(settings: Settings, group: str | None, since: int) -> Feed:
         from execproof.streams.store_feed import StoreFeed
     except ModuleNotFoundError as error:
         raise InputError(
-            "without Kafka, violations are read from the store, which needs: pip install 'execproof[server]'"
+            "without Kafka this needs the extra 'server'; in a checkout, run: pip install '.[server]'"
         ) from error
     return StoreFeed(settings, group, since)
 
