@@ -122,16 +122,20 @@ def erase_older(store: Store, days: float) -> int:
 def finish_erasures(store: Store) -> None:
     """Remove whatever a logged erasure covers and is still there."""
     tombstones = _tombstones(store)
+    erased = {name.hex() for name in tombstones.trace_ids}
     _empty_spool(store.settings)
     for copy in _COPIES:
         query = (
             f"SELECT DISTINCT trace_id FROM {copy.table} WHERE trace_id IN ({_IN_THE_LOG}) AND {copy.present}"
         )
-        left = {row[0] for row in store.select(query)} & {name.hex() for name in tombstones.trace_ids}
+        left = {row[0] for row in store.select(query)} & erased
         for ids in in_pages(left):
             _mutate(store, copy, "trace_id IN {ids:Array(String)}", ids=ids)
         for part in _expired(store, copy, tombstones.before) if tombstones.before else ():
             _mutate(store, copy, part.where, **part.parameters)
+    for prompt in (store.settings.home / "hooks").glob("*.prompt"):  # a Claude Code session's latest
+        if prompt.stem in erased:
+            prompt.unlink(missing_ok=True)
     try:
         _spool(store.settings).scrub()
     except Timeout:

@@ -10,7 +10,7 @@ from execproof.anchoring.merkle import Frontier, leaf_hash, root_at
 from execproof.anchoring.trust import Trust, authentic
 from execproof.schemas.entries import Statement, leaf_data
 from execproof.schemas.errors import EvidenceError
-from execproof.schemas.keys import LOG
+from execproof.schemas.keys import LOG, Keyring
 from execproof.schemas.stored import LogRow, StoredReceipt
 from execproof.sinks.store import Store
 
@@ -40,7 +40,7 @@ class LogCheck:
         self.anchored: dict[str, Covered] = {}
         self._store = store
         self._trust = trust
-        self._keys = trust.keys_of(LOG)
+        self._keys = Keyring(store.settings.home).quickened(LOG, trust.keys_of(LOG))
 
     def entries(self, size: int) -> Iterator[tuple[LogRow, Statement | None]]:
         """The first `size` entries, each with its statement unless it is a stray."""

@@ -9,8 +9,8 @@ from execproof.audit.columns import Summary, read_summaries, read_violations
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 
-ROWS = 30_000
-BYTES = 32 << 20  # of large values in a page, unless it holds a single row
+ROWS = 16_000
+BYTES = 16 << 20  # of large values in a page, unless it holds a single row
 _AT = "fromUnixTimestamp64Micro({at:Int64}, 'UTC')"
 
 

@@ -25,7 +25,7 @@ from execproof.policies.replay import MISMATCH
 from execproof.policies.totals import CounterTotals
 from execproof.schemas.entries import Erasure, Seal, Tombstones
 from execproof.schemas.errors import EvidenceError, Unavailable
-from execproof.schemas.keys import LOG, WRITER
+from execproof.schemas.keys import LOG, WRITER, Keyring
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 from execproof.streams.anchorer import read_anchors_back
@@ -56,12 +56,19 @@ class StoreReport:
     forged: list[str] = field(default_factory=list)  # the first few; each is on record as a violation
     anchored: list[Covered] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)  # one with an `error` could not be checked
+    lacking_since: dict[Level, int] = field(
+        default_factory=dict
+    )  # when the first entry without it was logged
 
     def reach(self, level: Level) -> int:
         """How many entries of the log have this level."""
         sizes = [size for size, attestation in self.anchored if attestation.level >= level]
         sizes += [reading.size for reading in self.readings if reading.level >= level]
         return self.size if level is Level.SIGNED else min(max(sizes, default=0), self.size)
+
+    def meets(self, level: Level, logged_before: int) -> bool:
+        """Whether every entry that was logged before that time has the level."""
+        return self.level >= level or (self.reach(level) > 0 and self.lacking_since[level] >= logged_before)
 
     @property
     def level(self) -> Level:
@@ -134,10 +141,18 @@ class _StoreCheck:
         for reading in report.readings:
             if isinstance(reading.error, EvidenceError):
                 self._fail(str(reading.error))
+        for level in Level:
+            first = (
+                store.log_rows("idx = {first:UInt64}", first=report.reach(level))
+                if level > report.level
+                else ()
+            )
+            report.lacking_since[level] = first[0].logged if first else 0
 
     def _load_trust(self) -> None:
         self._trust = self._pinned or Trust.of_home(self._store.settings)
-        self._grounds = Grounds(self._trust.keys_of(WRITER), self._tombstones, self._sets)
+        writers = Keyring(self._store.settings.home).quickened(WRITER, self._trust.keys_of(WRITER))
+        self._grounds = Grounds(writers, self._tombstones, self._sets)
 
     def _check_log(self, size: int) -> None:
         check = LogCheck(self._store, self._trust)

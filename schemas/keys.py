@@ -52,6 +52,18 @@ class PublicKey:
         return f"{_PUBLIC} {b64encode(self.raw).decode()}"
 
 
+class _OwnKey(PublicKey):
+    """Ed25519 signatures are deterministic (RFC 8032), and making one costs a third of verifying one."""
+
+    def __init__(self, key: "SigningKey", until: int | None) -> None:
+        super().__init__(key.public.raw, until)
+        self._sign = key.sign
+
+    def verify(self, signature: bytes, message: bytes) -> None:
+        if not hmac.compare_digest(self._sign(message), signature):
+            super().verify(signature, message)
+
+
 class SigningKey:
     def __init__(self, seed: bytes) -> None:
         key = Ed25519PrivateKey.from_private_bytes(seed)
@@ -158,11 +170,18 @@ class Keyring:
 
     def accepted_writers(self) -> dict[str, PublicKey]:
         """The keys whose new runs a worker accepts, by id."""
-        return {key.id: key.key() for key in self.known(WRITER) if not key.revoked}
+        return self.quickened(WRITER, {key.id: key.key() for key in self.known(WRITER) if not key.revoked})
 
     def log_keys(self) -> dict[str, PublicKey]:
         """The keys whose log entries count, by id. A revoked one counts only up to its `until`."""
-        return {key.id: key.key() for key in self.known(LOG)}
+        return self.quickened(LOG, {key.id: key.key() for key in self.known(LOG)})
+
+    def quickened(self, role: Role, keys: dict[str, PublicKey]) -> dict[str, PublicKey]:
+        """The same keys, which accept the same signatures. This home's own checks them faster."""
+        own = self.signing_key(role) if self.has(role) else None
+        if own is None or own.id not in keys or keys[own.id].raw != own.public.raw:
+            return keys
+        return keys | {own.id: _OwnKey(own, keys[own.id].until)}
 
 
 def _encode_secret(seed: bytes) -> bytes:

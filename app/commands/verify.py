@@ -1,4 +1,5 @@
 import sys
+import time
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -33,6 +34,9 @@ def verify(
     require: Annotated[Required, typer.Option(case_sensitive=False, help="Fail below this level.")] = (
         Required.SIGNED
     ),
+    grace: Annotated[
+        int, typer.Option(min=0, help="Let entries of the store's last so many seconds lack that level.")
+    ] = 0,
     save: Annotated[
         Path | None, typer.Option(help="Write the verified checkpoint, for a later --since.")
     ] = None,
@@ -49,18 +53,22 @@ def verify(
     from execproof.schemas.settings import load_settings
 
     pinned, unchecked = Trust.read(trust) if trust else None, []
+    wanted, began = Level[require.upper()], time.time_ns() // 1000
     if file:
         if pinned is None:
             raise InputError("a bundle is checked against keys that you already trust: add --trust FILE")
         verified = verify_file(file, pinned, read_since(since, pinned) if since else None)
         level, note, (headline, lines) = verified.level, verified.note, describe_bundle(verified)
+        short = level < wanted
     else:
         settings = load_settings()
         earlier = read_since(since, pinned or Trust.of_home(settings)) if since else None
         report = _verify_store(settings, pinned, earlier, offline)
         level, note, (headline, lines) = report.level, report.note, describe_store(report)
+        place = f"database {settings.database}" if settings.clickhouse else str(settings.home)
+        lines.insert(0, ("store", place))
         unchecked = [str(reading.error) for reading in report.readings if reading.error]
-    short = level < Level[require.upper()]
+        short = not report.meets(wanted, began - grace * 10**6) if grace else level < wanted
     print_outcome("Intact" if unchecked or short else "Verified", headline, lines)
     if unchecked:
         raise Unavailable("could not rule out a rollback or a fork: " + "; ".join(unchecked))

@@ -6,9 +6,12 @@ import cramjam
 import lz4.block
 import pytest
 from services.observing import wait_sealed
+from services.processes import wait_until
 from shop_site import new_chain, open_site, run
 
 from execproof.audit import erasure, pages
+from execproof.commands.services import duties
+from execproof.producers.adapters.claude_code import Hook, HookInput
 from execproof.schemas.errors import InputError
 from execproof.schemas.findings import Rejection
 from execproof.schemas.keys import SigningKey
@@ -58,13 +61,15 @@ def test_a_user_is_in_no_file_afterwards_and_every_proof_holds(site, home):
         "clickhouse",
         "spool",
     }
+    Hook(site.guard, HookInput("UserPromptSubmit", "a coding session", prompt=WORDS), USER).answer()
+    site.guard.flush()
     assert set(mine) < set(run("erase", "--user", USER, "--dry-run").split())
 
-    assert "Erased 4 traces and 1 counter" in run("erase", "--user", USER)
+    assert "Erased 5 traces and 1 counter" in run("erase", "--user", USER)
     assert files_with(home, *SECRETS) == set()
     assert files_with(home / "clickhouse", b"Marmalade")
     assert site.store.value("SELECT count() FROM rejected_rows FINAL WHERE record != ''") == 1
-    assert "21 bodies, under 1 logged erasure" in run("verify")
+    assert "24 bodies, under 1 logged erasure" in run("verify")
     before, after = (site.check(bundle).traces[0] for bundle in (earlier, site.export(mine[0])))
     assert (after.seal, after.erased) == (before.seal, 7)
     assert site.check(site.export(other)).traces[0].erased == 0
@@ -129,7 +134,8 @@ def test_retention_takes_old_bodies_and_leaves_a_living_trace_findable(site, hom
         patch.setattr(site.access, "settings", settings := replace(site.settings, retention_days=30))
         patch.setattr(site.store, "settings", settings)
         patch.setenv("EXECPROOF_RETENTION_DAYS", "30")
-        erasure.Retention(settings).run_once()
+        with duties(site.access):
+            wait_until(lambda: not files_with(home, b"Ancient"), "the old bodies were gone")
         assert "Erased 0 bodies" in run("erase", "--expired")
     assert files_with(home, b"Ancient", b"gone-4410") == set()
     report = site.verify()

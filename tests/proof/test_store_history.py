@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from services.chain import Chain as Ethereum
 from shop_site import new_chain, run
 
 from execproof.anchoring.anchors import ethereum
+from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.anchors.registry import Registry
 from execproof.anchoring.bundle import read_since, sign_document
 from execproof.audit.proofs import verify_trace
@@ -106,6 +108,22 @@ def test_work_cut_short_at_any_write_is_pending(site, monkeypatch):
         assert site.verify().pending == 0
 
 
+def test_a_check_passes_while_agents_and_the_pipeline_write(site):
+    with ThreadPoolExecutor(3) as pool:
+        writing = [pool.submit(site.converse) for _ in range(6)]
+        while not all(future.done() for future in writing):
+            site.verify()
+    assert site.verify().traces == len({future.result() for future in writing})
+
+
+def test_a_call_that_is_sent_again_under_its_id_is_counted_once(site):
+    for _ in range(2):
+        with site.guard.trace(user={"id": "ann"}, trace_id="ab" * 16) as trace:
+            site.guard.begin("refund", {"amount": 50}, trace=trace, call_id="call-1").finish("ok")
+    site.converse()
+    assert site.verify().totals == 4
+
+
 def test_a_kept_checkpoint_shows_a_rollback_and_then_a_fork(site):
     first = site.converse()
     Path("earlier.json").write_text(site.export(site.converse()))
@@ -149,6 +167,8 @@ def test_an_anchor_that_is_read_back_shows_a_rollback_and_its_outage_is_no_tampe
         assert "witnessed." in run("verify", "--require", "WITNESSED")
         site.converse()
         assert "The first 2 of 3 entries are witnessed" in run("verify")
+        run("verify", "--require", "witnessed", "--grace", 600)
+        assert not site.verify().meets(Level.WITNESSED, time.time_ns() // 1000)
         site.roll_back(1)
         with pytest.raises(EvidenceError, match="anchor ethereum: the log was rolled back"):
             run("verify")
