@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import typer
 
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import InputError, Unavailable
 
 DEFAULT_PORT = 8400
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
@@ -42,6 +42,7 @@ def serve(
     from execproof.audit.dashboard.sessions import Sessions
     from execproof.commands.services import embedded_services
     from execproof.commands.signals import stop_on_signal
+    from execproof.commands.terminal import current_store
     from execproof.schemas.settings import load_settings
     from execproof.streams.access import StoreAccess
 
@@ -76,20 +77,22 @@ def serve(
             raise InputError(
                 f"{tls_cert}: cannot serve HTTPS with this certificate and key: {error}"
             ) from None
-        with access.use():  # a store that cannot be opened should stop the command, not fail each page
-            access.catch_up()
+        with current_store(settings):
+            pass  # the first page is up to date, and a store that cannot be opened stops the command
         server = uvicorn.Server(config)
         # In its own thread uvicorn leaves signals alone, so the services below end in order.
         thread = threading.Thread(target=server.run, args=[[listener]], name="dashboard", daemon=True)
-        with embedded_services(access):
+        with embedded_services(access) as follower:
             thread.start()
             secret = f"?token={sessions.link_secret}" if link else ""
             print("The dashboard is running; Ctrl-C stops it. Sign in at:", file=sys.stderr, flush=True)
             print(f"{address.geturl()}/signin{secret}", flush=True)
-            while thread.is_alive() and not stop.wait(0.2):
+            while all(each.is_alive() for each in (thread, follower) if each) and not stop.wait(0.2):
                 pass
             server.should_exit = True
             thread.join()
+    if not stop.is_set():
+        raise Unavailable("a thread of the server has ended; see the log")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from execproof.anchoring.evidence import check_evidence
 from execproof.anchoring.merkle import Tree, check_inclusion, leaf_hash, prove_inclusion
 from execproof.anchoring.trust import Trust
-from execproof.audit.dashboard.context import Reply, Shared, download
+from execproof.audit.dashboard.context import Context, Reply, Shared, download
 from execproof.audit.dashboard.traces import known_trace
 from execproof.audit.export import export_trace, trace_evidence
 from execproof.audit.outcome import FAULTS, LEVELS
@@ -15,6 +15,7 @@ from execproof.audit.proofs import TraceProof, verify_trace
 from execproof.audit.report import render_report
 from execproof.schemas.errors import EvidenceError
 from execproof.schemas.findings import to_datetime
+from execproof.sinks.store import Store
 
 router = APIRouter(prefix="/api")
 
@@ -59,11 +60,18 @@ def _describe(proof: TraceProof, step: int | None) -> dict[str, Any]:
     return found
 
 
+def _sealed(shared: Context, store: Store, wanted: str) -> str:
+    """The trace's whole id. Embedded, an open trace is sealed as it stands, as `export` does."""
+    trace = known_trace(store, wanted)
+    if trace.sealed < trace.events:
+        shared.access.catch_up()
+    return trace.trace_id
+
+
 @router.get("/traces/{trace_id}/proof")
 def proof_file(shared: Shared, trace_id: str) -> Response:
     with shared.access.use() as store:
-        trace_id = known_trace(store, trace_id).trace_id
-        shared.access.catch_up()  # embedded, this seals a trace that is still open
+        trace_id = _sealed(shared, store, trace_id)
         bundle = export_trace(store, trace_id)
     return Response(bundle, 200, download(f"proof-{trace_id}.json"), "application/json")
 
@@ -71,8 +79,7 @@ def proof_file(shared: Shared, trace_id: str) -> Response:
 @router.get("/traces/{trace_id}/report")
 def report_file(shared: Shared, trace_id: str) -> Response:
     with shared.access.use() as store:
-        trace_id = known_trace(store, trace_id).trace_id
-        shared.access.catch_up()
+        trace_id = _sealed(shared, store, trace_id)
         verified = check_evidence(trace_evidence(store, trace_id), Trust.of_home(shared.settings))
     return Response(render_report(verified), 200, download(f"report-{trace_id}.html"), "text/html")
 

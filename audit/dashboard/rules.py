@@ -1,17 +1,18 @@
 """The rule form: turning tool, field, operator and value into CEL and YAML, and back."""
 
 import io
-import json
 import re
 from typing import Any, Literal
 
 from pydantic import Field
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.error import YAMLError
 
 from execproof.audit.dashboard.context import Asked
 from execproof.policies.models import PolicyForm
 from execproof.policies.sets import PolicySet
+from execproof.policies.yamlfile import Document
 from execproof.schemas.errors import InputError
 
 _PATH = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)*"
@@ -33,6 +34,7 @@ OPERATORS = {
     "present": "has({field})",
     "after": "succeeded({value})",
 }
+_BEYOND_THE_FORM = "the form cannot make this change without touching the rest of the file; edit its YAML"
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
 _LITERAL = re.compile(rf"'(?:[^'\\]|\\.)*'|true|false|{_NUMBER}")
 
@@ -56,8 +58,8 @@ class Rule(Asked):
 
 def _literal(text: str, kind: str) -> str:
     if kind == "text":
-        escaped = json.dumps(text, ensure_ascii=not text.isprintable() and text.isascii())[1:-1]
-        return "'" + escaped.replace('\\"', '"').replace("'", "\\'") + "'"
+        escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+        return "'" + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in escaped) + "'"
     text = text.strip().lower()
     if not re.fullmatch(_NUMBER if kind == "number" else "true|false", text):
         expected = "a number, such as 500 or 12.5" if kind == "number" else "true or false"
@@ -122,18 +124,35 @@ def with_rule(text: str, rule: Rule | None, replacing: str | None) -> str:
     try:
         document = yaml.load(text)
     except YAMLError:
-        raise InputError("the form cannot change this file; edit its YAML instead") from None
+        raise InputError(_BEYOND_THE_FORM) from None
     policies = document["policies"]
-    if rule and index is None:
+    if rule is None:
+        changed = text if index is None else _without(text, policies, index, yaml, document)
+    elif index is None:
         policies.append(entry := CommentedMap())
         _fill(entry, rule, None)
         if not policies.fa.flow_style() and "\n\n" in text and not text.endswith("\n\n"):
             policies.yaml_set_comment_before_after_key(len(policies) - 1, before="\n")
-    elif rule and index is not None:
+        changed = _dump(yaml, document)
+    else:
         _fill(policies[index], rule, rule_of(forms[index]))
-    elif index is not None:
-        return _without(text, policies, index, yaml, document)
-    return _dump(yaml, document)
+        changed = _dump(yaml, document)
+    _check_the_rest(text, changed, index, rule is not None)
+    return changed
+
+
+def _check_the_rest(text: str, changed: str, index: int | None, written: bool) -> None:
+    """YAML's aliases can carry a change into another rule, or lose their anchor with this one."""
+    before = Document(text, "the file").data
+    at = len(before["policies"]) if index is None else index
+    try:
+        after = Document(changed, "the file").data
+    except InputError:
+        raise InputError(_BEYOND_THE_FORM) from None
+    old, new = before["policies"], after["policies"] or []
+    others = {"policies": old[:at] + old[at + 1 :]}, {"policies": new[:at] + new[at + written :]}
+    if before | others[0] != after | others[1]:
+        raise InputError(_BEYOND_THE_FORM)
 
 
 def _fill(entry: CommentedMap, rule: Rule, old: Rule | None) -> None:

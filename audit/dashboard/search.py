@@ -4,6 +4,7 @@ Events are stored in the order of their traces' starts. A search reads a slice o
 ever larger slices, until its page is full or its time is spent. Its cursor says where to go on.
 """
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -25,11 +26,11 @@ from execproof.schemas.events import BLOCKED, IMPORTED, to_json
 from execproof.schemas.findings import to_datetime
 from execproof.sinks.store import Store
 
-BUDGET_SECONDS = 0.1  # no further slice is begun after this
+BUDGET_SECONDS = 0.15  # no further slice is begun after this
+SLICE_SECONDS = 0.15  # each slice is sized, from the speed of the last, to take this long at most
 FIRST_SLICE = 16_000  # events
-GROWTH = 16
-LARGEST_SLICE = 16_000_000
-LARGEST_TEXT_SLICE = 128_000
+MAX_GROWTH = 32
+MAX_WORDS = 8  # that are looked up in the index; the whole text must match in any case
 EXCERPT = 160
 
 router = APIRouter(prefix="/api")
@@ -44,6 +45,7 @@ class Search(Period):
     tool: Term = ""
     verdict: Literal["", "ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"] = ""
     text: Term = ""
+    inside_words: bool = False
     violations: bool = False
     limit: int = Field(25, ge=1, le=200)
     cursor: str = Field("", pattern=r"^(\d{1,16}-[0-9a-f]{0,32})?$")
@@ -63,7 +65,11 @@ class Search(Period):
         """Each must hold for some step of a trace. Tool and verdict describe the same step."""
         conditions = []
         if self.text:
-            conditions.append(f"{self.text_position()} > 0")
+            # As the column `words` parts them. They hold only letters and digits, so they can stand in SQL.
+            words = re.findall("[A-Za-z0-9]+", re.sub(r"\\[nrt]", " ", self.text))
+            indexed = [] if self.inside_words else sorted(words, key=len)[-MAX_WORDS:]
+            whole = "".join(f" AND hasToken(words, '{word.lower()}')" for word in indexed)
+            conditions.append(f"{self.text_position()} > 0{whole}")
         if self.tool or self.verdict:
             conditions.append(sql_equal({"tool": self.tool, "verdict": self.verdict}))
         if self.violations:
@@ -81,61 +87,54 @@ def find_traces(store: Store, search: Search) -> dict[str, Any]:
     began = time.monotonic()
     started, _, trace_id = search.cursor.partition("-")
     before = (int(started), trace_id) if search.cursor else (search.end, "")
-    end = min(search.end, before[0] + 1)
+    end = min(search.end, before[0] + bool(before[1]))
+    marks, size = _marks(store, search.start, end), FIRST_SLICE
     hits: list[Hit] = []
-    reached = None
-    for start in _slice_starts(store, search, end):
-        if end <= before[0] and time.monotonic() - began > BUDGET_SECONDS and end < search.end:
-            reached = end
-            break
+    cursor = reached = None
+    while end > search.start and cursor is None:
+        start, asked = _slice_start(marks, size, end) or search.start, time.monotonic()
         hits += _matches(store, search, start, end, before, search.limit + 1 - len(hits))
-        end = start
+        end, now = start, time.monotonic()
+        size = int(size * min(max(SLICE_SECONDS / (now - asked), 1), MAX_GROWTH))
         if len(hits) > search.limit:
-            break
-    cursor = None if reached is None else f"{reached}-"
-    if len(hits) > search.limit:
-        del hits[search.limit :]
-        cursor = f"{hits[-1][0]}-{hits[-1][1]}"
-    return {
-        "traces": _summaries(store, search, hits) if hits else [],
-        "next": cursor,
-        "searched_to": None if reached is None else to_datetime(reached),
-    }
+            del hits[search.limit :]
+            cursor = f"{hits[-1][0]}-{hits[-1][1]}"
+        elif end > search.start and now - began > BUDGET_SECONDS:
+            cursor, reached = f"{end}-", to_datetime(end)
+    return {"traces": _summaries(store, search, hits) if hits else [], "next": cursor, "searched_to": reached}
 
 
-def _slice_starts(store: Store, search: Search, end: int) -> Iterator[int]:
-    """Falling times, ending with the search's start. The primary index counts the events between them."""
-    marks = store.select(
-        "SELECT toUnixTimestamp64Micro(started), rows_in_granule"
+def _marks(store: Store, start: int, end: int) -> Iterator[Sequence[int]]:
+    """From the primary index, newest first: moments, and about how many events each stands for."""
+    yield from store.select(
+        "SELECT toUnixTimestamp64Micro(min(started)) AS first, sum(rows_in_granule)"
         f" FROM mergeTreeIndex('{store.name}', 'event_rows') WHERE {sql_between('started')}"
-        " ORDER BY started DESC LIMIT 20000",
-        start=search.start + 1,
-        end=end - 1,
+        " GROUP BY part_name, intDiv(mark_number, 8) ORDER BY first DESC LIMIT 20000",
+        start=start,
+        end=end,
     )
-    narrowed = search.user or search.session  # their indexes leave little text to read
-    largest = LARGEST_TEXT_SLICE if search.text and not narrowed else LARGEST_SLICE
-    size, events = FIRST_SLICE, 0
-    for started, rows in marks:
-        events += rows
-        if events >= size and started < end:
-            yield (end := started)
-            size, events = min(size * GROWTH, largest), 0
-    yield search.start
+
+
+def _slice_start(marks: Iterator[Sequence[int]], size: int, end: int) -> int | None:
+    for started, events in marks:
+        size -= events
+        if size <= 0 and started < end:
+            return started
+    return None
 
 
 def _matches(
     store: Store, search: Search, start: int, end: int, before: tuple[int, str], limit: int
 ) -> Sequence[Any]:
-    conditions = search.step_conditions()
     who = sql_equal({"user_id": search.user, "session": search.session, "agent": search.agent})
-    wanted = " OR ".join(f"({condition})" for condition in conditions) or ("seq = 0" if who == "1" else "1")
-    each = " AND ".join(f"max({condition})" for condition in conditions) if len(conditions) > 1 else "1"
-    first = f"minIf(seq, {conditions[0]})" if len(conditions) > 1 else "min(seq)"
+    rows = f"FROM event_rows WHERE {sql_between('started')} AND {who}"
+    first, *others = search.step_conditions() or ["seq = 0" if who == "1" else "1"]
+    also = "".join(f" AND (started, trace_id) IN (SELECT started, trace_id {rows} AND {c})" for c in others)
     # A replayed row only repeats itself, so grouping makes FINAL needless.
     return store.select(
-        f"SELECT toUnixTimestamp64Micro(started), trace_id, {first} FROM event_rows"
-        f" WHERE {sql_between('started')} AND {who} AND ({wanted}) GROUP BY started, trace_id"
-        f" HAVING {each} AND (started, trace_id) < ({sql_time('before')}, {{before_id:String}})"
+        f"SELECT toUnixTimestamp64Micro(started), trace_id, min(seq) {rows} AND {first}{also}"
+        " GROUP BY started, trace_id"
+        f" HAVING (started, trace_id) < ({sql_time('before')}, {{before_id:String}})"
         f" ORDER BY started DESC, trace_id DESC LIMIT {limit:d}",
         start=start,
         end=end,

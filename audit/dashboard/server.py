@@ -42,7 +42,7 @@ def build_app(access: StoreAccess, sessions: Sessions, url: SplitResult, policie
         app.add_exception_handler(error, _refuse)
     for part in (signin, overview, search, traces, evidence, violations, approvals, suggestions, editor):
         app.include_router(part.router)
-    app.add_api_route("/health", _health, methods=["GET", "HEAD"])
+    app.add_api_route("/health", _health)
     for path in PAGES:
         app.add_api_route(path, _page)
     assets = {

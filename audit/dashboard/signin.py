@@ -50,7 +50,7 @@ def _enter(request: Request, secret: str, then: str) -> Response:
         return signin_page(then, 401, "That token is unknown, revoked or expired, or belongs to an agent.")
     response = RedirectResponse(then if _OWN_PAGE.fullmatch(then) else "/", 303)
     secure = request.app.state.url.scheme == "https"
-    # Lax lets a link in a chat message open signed in. No GET changes anything.
+    # Lax lets a link in a chat message open signed in. Answering and saving are never a GET.
     response.set_cookie(
         cookie_name(request), cookie, SESSION_SECONDS, httponly=True, samesite="lax", secure=secure
     )

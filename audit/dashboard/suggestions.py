@@ -54,7 +54,7 @@ def fields(shared: Shared, tool: Annotated[list[str], Query(max_length=100)] = [
             store, "kind = 'action' AND (empty({t:Array(String)}) OR tool IN {t:Array(String)})", t=tool
         )
         starts = _sample(store, "kind = 'start'")
-    values = [("action.params", params) for params in calls]
+    values: list[tuple[str, Any]] = [("action.params", params) for params in calls]
     for start in starts:
         values += [("context", start.get("context")), ("context.user", start.get("user"))]
     for root, value in values:
@@ -90,6 +90,8 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, str, str]]
         yield name, "number", str(value)
     elif isinstance(value, str):
         yield name, "text", value
+        if address := re.match(r"https?://([\w.-]+)(?:[/:?]|$)", value):
+            yield f"host({name})", "text", address[1].lower()
     elif isinstance(value, list):
         yield f"size({name})", "number", str(len(value))
 

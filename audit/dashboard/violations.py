@@ -22,13 +22,16 @@ from execproof.audit.dashboard.context import (
     sql_time,
 )
 from execproof.audit.text import spreadsheet_cell
+from execproof.schemas.events import START
 from execproof.schemas.findings import to_datetime, to_micros
+from execproof.sinks.store import IDS_A_QUERY, Store
 
 COLUMNS = (
     "time", "policy_id", "effect", "blocked", "reason", "tool", "agent", "user_id", "session",
     "trace_id", "seq", "id",
 )  # fmt: skip
-CSV_PAGE = 20_000
+CSV_PAGE = IDS_A_QUERY
+CONTEXT_BYTES = 1000
 
 router = APIRouter(prefix="/api")
 
@@ -44,13 +47,14 @@ class Filter(Period):
 
 
 class Page(Filter):
+    brief: bool = False  # without content and context, which makes polling cheap
     limit: int = Field(50, ge=1, le=1000)
     cursor: str = Field("", pattern=r"^(\d{1,16}-[0-9a-f]{32})?$")
 
 
 @router.get("/violations")
 def list_violations(shared: Shared, page: Annotated[Page, Query()]) -> Response:
-    rows, cursor = _page(shared, page, page.cursor, page.limit)
+    rows, cursor = _page(shared, page, page.cursor, page.limit, page.brief)
     return Reply({"violations": rows, "next": cursor})
 
 
@@ -65,7 +69,7 @@ def _csv(shared: Context, wanted: Filter) -> Iterator[str]:
     text = io.StringIO()
     text.write("\ufeff")  # by which Excel knows UTF-8
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerow(COLUMNS)
+    writer.writerow((*COLUMNS, "content", "context"))
     cursor: str | None = ""
     while cursor is not None:
         rows, cursor = _page(shared, wanted, cursor, CSV_PAGE)
@@ -77,7 +81,7 @@ def _csv(shared: Context, wanted: Filter) -> Iterator[str]:
 
 
 def _page(
-    shared: Context, wanted: Filter, cursor: str, limit: int
+    shared: Context, wanted: Filter, cursor: str, limit: int, brief: bool = False
 ) -> tuple[list[dict[str, Any]], str | None]:
     values = wanted.model_dump(include={"agent", "session", "tool", "effect"})
     values |= {"policy_id": wanted.policy, "user_id": wanted.user}
@@ -98,6 +102,23 @@ def _page(
             last_id=last_id,
             **values,
         )
-    unique = {row[-1]: (to_datetime(row[0]), *row[1:]) for row in found[:limit]}
-    rows = [dict(zip(COLUMNS, row, strict=True)) for row in unique.values()]
+        unique = {row[-1]: (to_datetime(row[0]), *row[1:]) for row in found[:limit]}
+        rows = [dict(zip(COLUMNS, row, strict=True)) for row in unique.values()]
+        if rows and not brief:
+            _add_context(store, rows)
     return rows, f"{to_micros(rows[-1]['time'])}-{rows[-1]['id']}" if len(found) > limit else None
+
+
+def _add_context(store: Store, rows: list[dict[str, Any]]) -> None:
+    """The start of the step's own content, and of the user and context that its writer declared."""
+    found = store.select(
+        f"SELECT trace_id, seq, hex(writer), kind, toValidUTF8(left(content, {CONTEXT_BYTES})) FROM event_rows"
+        " WHERE (started, trace_id) IN (SELECT toDateTime64(max(started), 6, 'UTC'), trace_id FROM trace_rows"
+        " WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id) AND (kind = 'start' OR notEmpty(findings))",
+        ids=list({row["trace_id"] for row in rows}),
+    )
+    steps = {(trace_id, seq): (writer, text) for trace_id, seq, writer, _, text in found}
+    starts = {(trace_id, writer): text for trace_id, _, writer, kind, text in found if kind == START}
+    for row in rows:
+        writer, row["content"] = steps.get((row["trace_id"], row["seq"]), ("", ""))
+        row["context"] = starts.get((row["trace_id"], writer), "")

@@ -20,7 +20,9 @@ async function request(url, options) {
   try {
     response = await fetch(url, options);
   } catch (error) {
-    throw options.signal?.aborted ? error : new Error("The server does not answer. Is `execproof serve` running?");
+    throw options.signal?.aborted
+      ? error
+      : new Error("The server does not answer. Is `execproof serve` running?");
   }
   if (response.ok) return response;
   if (response.status === 401) dispatchEvent(new Event("signedout"));

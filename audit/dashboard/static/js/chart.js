@@ -12,12 +12,17 @@ function roundUp(value) {
 }
 
 export function legend(layers) {
-  return h("div.row.legend", layers.map(({ label, tone }) => h(`span.${tone}`, label)));
+  return h(
+    "div.row.legend",
+    layers.map(({ label, tone }) => h(`span.${tone}`, label)),
+  );
 }
 
 /** Layers are `{label, tone, of(bucket)}`. `urlOf(since, until)` is where a bar leads. */
 export function barChart(name, buckets, seconds, layers, urlOf) {
-  const top = roundUp(Math.max(...buckets.map((bucket) => layers.reduce((sum, { of }) => sum + of(bucket), 0))));
+  const top = roundUp(
+    Math.max(...buckets.map((bucket) => layers.reduce((sum, { of }) => sum + of(bucket), 0))),
+  );
   const label = (bucket, date) => moment(bucket.time, { date, clock: seconds < DAY, seconds: seconds < 60 });
   const tip = h("div.card.tip", { hidden: true, "aria-live": "polite" });
   let current = buckets.length - 1;
@@ -31,7 +36,9 @@ export function barChart(name, buckets, seconds, layers, urlOf) {
         "aria-hidden": "true",
         onpointerenter: () => read(index),
       },
-      layers.map(({ tone, of }) => of(bucket) > 0 && h(`i.${tone}`, { style: { height: percent(of(bucket), top) } })),
+      layers.map(
+        ({ tone, of }) => of(bucket) > 0 && h(`i.${tone}`, { style: { height: percent(of(bucket), top) } }),
+      ),
     ),
   );
 
@@ -40,7 +47,11 @@ export function barChart(name, buckets, seconds, layers, urlOf) {
     current = Math.min(Math.max(index, 0), buckets.length - 1);
     columns[current].classList.add("current");
     const bucket = buckets[current];
-    fill(tip, h("strong", label(bucket, true)), facts(layers.map(({ label, of }) => [label, number(of(bucket))])));
+    fill(
+      tip,
+      h("strong", label(bucket, true)),
+      facts(layers.map(({ label, of }) => [label, number(of(bucket))])),
+    );
     const early = current < buckets.length / 2;
     tip.style.left = early ? percent(current + 2, buckets.length) : "";
     tip.style.right = early ? "" : percent(buckets.length - current + 1, buckets.length);
@@ -58,11 +69,26 @@ export function barChart(name, buckets, seconds, layers, urlOf) {
   }
 
   const ticks = [0, 1, 2, 3].map((third) => buckets[Math.round((third * (buckets.length - 1)) / 3)]);
-  const access = { tabindex: 0, role: "group", "aria-label": `${name}. Use the arrow keys to read each bar.` };
+  const access = {
+    tabindex: 0,
+    role: "group",
+    "aria-label": `${name}. Use the arrow keys to read each bar.`,
+  };
   return h(
     "div.chart",
-    h("div.scale", [top, top / 2, 0].map((value) => h("span", compact(value)))),
-    h("div.plot", { ...access, onkeydown, onfocus: () => read(current), onblur: leave, onpointerleave: leave }, columns, tip),
-    h("div.ticks", ticks.map((bucket) => h("span", label(bucket, seconds * buckets.length > 1.1 * DAY)))),
+    h(
+      "div.scale",
+      [top, top / 2, 0].map((value) => h("span", compact(value))),
+    ),
+    h(
+      "div.plot",
+      { ...access, onkeydown, onfocus: () => read(current), onblur: leave, onpointerleave: leave },
+      columns,
+      tip,
+    ),
+    h(
+      "div.ticks",
+      ticks.map((bucket) => h("span", label(bucket, seconds * buckets.length > 1.1 * DAY))),
+    ),
   );
 }

@@ -1,7 +1,8 @@
 // Building the page. Every string becomes a text node, so recorded text is never read as markup.
 
 // Control characters, and the marks that reorder or hide text.
-const INVISIBLE = /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
+const INVISIBLE =
+  /[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
 
 function visible(text) {
   return text.replace(INVISIBLE, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);

@@ -27,7 +27,12 @@ function localInput(time) {
 }
 
 function control({ name, label, options, check, names, placeholder, wide }, value = "") {
-  if (check) return h("label.check", h("input", { name, type: "checkbox", value: "true", checked: value === "true" }), label);
+  if (check)
+    return h(
+      "label.check",
+      h("input", { name, type: "checkbox", value: "true", checked: value === "true" }),
+      label,
+    );
   if (options) return field(label, select({ name, value }, [["", "Any"], ...options]));
   const input = h("input", { name, value, placeholder, type: "search", autocomplete: "off", list: names });
   return [field(label, input, wide ? ".wide" : ""), names && h("datalist", { id: names })];
@@ -37,8 +42,15 @@ function control({ name, label, options, check, names, placeholder, wide }, valu
 export function filterBar(filters, defaultRange, signal, onChange) {
   const query = currentQuery();
   const range = query.since || query.until ? "custom" : (query.range ?? defaultRange);
-  const bounds = [["since", "From"], ["until", "Until"]].map(([name, label]) =>
-    field(label, h("input", { name, type: "datetime-local", step: 1, value: localInput(query[name]) }), ".moment"),
+  const bounds = [
+    ["since", "From"],
+    ["until", "Until"],
+  ].map(([name, label]) =>
+    field(
+      label,
+      h("input", { name, type: "datetime-local", step: 1, value: localInput(query[name]) }),
+      ".moment",
+    ),
   );
   const form = h(
     "form.filters",
@@ -52,7 +64,8 @@ export function filterBar(filters, defaultRange, signal, onChange) {
   function values() {
     const found = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
     const custom = found.range === "custom";
-    for (const name of ["since", "until"]) found[name] = custom && found[name] && new Date(found[name]).toISOString();
+    for (const name of ["since", "until"])
+      found[name] = custom && found[name] && new Date(found[name]).toISOString();
     return { ...found, range: !custom && found.range };
   }
 
@@ -78,7 +91,11 @@ export function filterBar(filters, defaultRange, signal, onChange) {
   showBounds();
   const lists = [...form.querySelectorAll("datalist")];
   // Suggestions are a convenience: the filters work without them.
-  if (lists.length) get("/names", {}, signal).then((names) => lists.forEach((list) => offer(list, names[list.id])), () => {});
+  if (lists.length)
+    get("/names", {}, signal).then(
+      (names) => lists.forEach((list) => offer(list, names[list.id])),
+      () => {},
+    );
   return { element: form, values, parameters, narrowed: () => Object.values(parameters()).some(Boolean) };
 }
 

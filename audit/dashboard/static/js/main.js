@@ -38,7 +38,13 @@ async function render() {
   fill(
     document.getElementById("nav"),
     SECTIONS.map(({ path, title, symbol }) =>
-      h("a", { href: path, "aria-current": path === section.path && "page" }, icon(symbol), title, path === "/approvals" && waiting),
+      h(
+        "a",
+        { href: path, "aria-current": path === section.path && "page" },
+        icon(symbol),
+        title,
+        path === "/approvals" && waiting,
+      ),
     ),
   );
   try {
@@ -86,7 +92,12 @@ Object.assign(session, await get("/session"));
 const roles = session.roles.filter((role) => role !== "viewer").join(", ") || "viewer";
 fill(
   document.getElementById("account"),
-  h("div.who", { title: `${session.name}: ${roles}` }, h("p.clip", session.name), h("p.clip.muted.small", roles)),
+  h(
+    "div.who",
+    { title: `${session.name}: ${roles}` },
+    h("p.clip", session.name),
+    h("p.clip.muted.small", roles),
+  ),
   iconButton("theme", "Switch between light and dark", switchTheme),
   iconButton("leave", "Sign out", signOut),
 );

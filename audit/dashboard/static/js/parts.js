@@ -43,7 +43,10 @@ export function card(title, extras, ...children) {
 
 /** Pairs of a name and a value, without those that have no value. */
 export function facts(pairs) {
-  return h("dl.facts", pairs.map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    pairs.map(([name, value]) => value && [h("dt", name), h("dd", value)]),
+  );
 }
 
 export function field(label, control, kind = "") {
@@ -51,11 +54,18 @@ export function field(label, control, kind = "") {
 }
 
 export function select(attributes, options) {
-  return h("select", attributes, options.map(([value, label]) => h("option", { value }, label)));
+  return h(
+    "select",
+    attributes,
+    options.map(([value, label]) => h("option", { value }, label)),
+  );
 }
 
 export function offer(datalist, values) {
-  fill(datalist, values.map((value) => h("option", { value })));
+  fill(
+    datalist,
+    values.map((value) => h("option", { value })),
+  );
 }
 
 export function iconButton(name, label, onclick) {
@@ -89,7 +99,11 @@ export function segments(label, options, chosen, onChoose) {
     onChoose(value);
   }
   const buttons = options.map(([value, text]) =>
-    h("button.button", { type: "button", "aria-pressed": String(value === chosen), onclick: () => choose(value) }, text),
+    h(
+      "button.button",
+      { type: "button", "aria-pressed": String(value === chosen), onclick: () => choose(value) },
+      text,
+    ),
   );
   return h("div.segments", { role: "group", "aria-label": label }, buttons);
 }
@@ -107,8 +121,15 @@ export function table(columns, items) {
       event.currentTarget.querySelector("a.title")?.click();
     }
   }
-  const head = columns.map(({ title, width = "auto", kind = "" }) => h(`th${kind}`, { style: { width } }, title));
-  const row = (item) => h("tr.opens", { onclick: open }, columns.map(({ kind = "", cell }) => h(`td${kind}`, cell(item))));
+  const head = columns.map(({ title, width = "auto", kind = "" }) =>
+    h(`th${kind}`, { style: { width } }, title),
+  );
+  const row = (item) =>
+    h(
+      "tr.opens",
+      { onclick: open },
+      columns.map(({ kind = "", cell }) => h(`td${kind}`, cell(item))),
+    );
   return h("table", h("thead", h("tr", head)), h("tbody", items.map(row)));
 }
 
@@ -148,7 +169,11 @@ export async function show(place, signal, build) {
     const built = await build();
     if (!signal.aborted) fill(place, built);
   } catch (error) {
-    if (!signal.aborted) fill(place, failure(error, () => show(place, signal, build)));
+    if (!signal.aborted)
+      fill(
+        place,
+        failure(error, () => show(place, signal, build)),
+      );
   } finally {
     clearTimeout(slow);
   }

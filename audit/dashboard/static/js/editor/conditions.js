@@ -21,33 +21,61 @@ const OPERATORS = new Map([
   ["after", ["after a successful", "text"]],
   ["cel", ["CEL expression", "text"]],
 ]);
-const TYPES = [["text", "as text"], ["number", "as a number"], ["boolean", "as true or false"]];
+const TYPES = [
+  ["text", "as text"],
+  ["number", "as a number"],
+  ["boolean", "as true or false"],
+];
 let rows = 0;
 
 /** Lists are written with commas. A value that holds one, or ends in a space, goes in double quotes. */
-export function splitList(text) {
+function splitList(text) {
   const items = text.match(/\s*"(?:[^"]|"")*"\s*(?=,|$)|[^,]+/g) ?? [];
-  return items.map((item) => item.trim()).filter(Boolean).map((item) => item.match(/^"(.*)"$/s)?.[1].replaceAll('""', '"') ?? item);
+  return items
+    .map((item) => item.trim())
+    .filter(Boolean)
+    .map((item) => item.match(/^"(.*)"$/s)?.[1].replaceAll('""', '"') ?? item);
 }
 
 function joinList(values) {
-  return values.map((value) => (/^$|[,"]|^\s|\s$/.test(value) ? `"${value.replaceAll('"', '""')}"` : value)).join(", ");
+  return values
+    .map((value) => (/^$|[,"]|^\s|\s$/.test(value) ? `"${value.replaceAll('"', '""')}"` : value))
+    .join(", ");
 }
 
 /** `known` holds the suggested `fields` and `tools`. `read()` gives null until the row is filled in. */
 export function conditionRow(condition, known, onRemove) {
   const values = h("datalist", { id: `values-${(rows += 1)}` });
   const listed = () => operator.value.endsWith("in");
-  const field = h("input.mono", { name: "field", "aria-label": "Field", placeholder: "Field", list: "rule-fields", value: condition.field, oninput: adoptType });
-  const operator = select({ name: "operator", "aria-label": "Operator", value: condition.operator }, [...OPERATORS].map(([name, [words]]) => [name, words]));
+  const field = h("input.mono", {
+    name: "field",
+    "aria-label": "Field",
+    placeholder: "Field",
+    list: "rule-fields",
+    value: condition.field,
+    oninput: adoptType,
+  });
+  const operator = select(
+    { name: "operator", "aria-label": "Operator", value: condition.operator },
+    [...OPERATORS].map(([name, [words]]) => [name, words]),
+  );
   const type = select({ name: "type", "aria-label": "Type of the value", value: condition.type }, TYPES);
   const value = h("input.mono", { name: "value", "aria-label": "Value", list: values.id, onfocus: adjust });
-  const element = h("div.condition", field, operator, value, type, values, iconButton("cross", "Remove the condition", onRemove));
+  const element = h(
+    "div.condition",
+    field,
+    operator,
+    value,
+    type,
+    values,
+    iconButton("cross", "Remove the condition", onRemove),
+  );
   let touched = !condition.operator || !condition.values.length;
   value.value = listed() ? joinList(condition.values) : (condition.values[0] ?? "").replace(/\s*\n\s*/g, " ");
   element.addEventListener("input", (event) => {
     touched = true;
-    if (event.target === operator) type.value = OPERATORS.get(operator.value)[1] ?? suggestion()?.type ?? type.value;
+    if (event.target === operator)
+      type.value = OPERATORS.get(operator.value)[1] ?? suggestion()?.type ?? type.value;
     adjust();
   });
 
@@ -67,7 +95,11 @@ export function conditionRow(condition, known, onRemove) {
     value.hidden = operator.value === "present";
     type.hidden = Boolean(OPERATORS.get(operator.value)[1]);
     const seen = operator.value === "after" ? known.tools : (suggestion()?.values ?? []);
-    value.placeholder = listed() ? "Values, with commas between" : seen.length ? `Value, such as ${seen[0]}` : "Value";
+    value.placeholder = listed()
+      ? "Values, with commas between"
+      : seen.length
+        ? `Value, such as ${seen[0]}`
+        : "Value";
     offer(values, seen);
   }
 

@@ -15,7 +15,13 @@ const EFFECTS = [
   ["ALLOW", "If so, permit the call"],
 ];
 const NEW_CONDITION = { field: "", operator: "<=", type: "number", values: [] };
-export const NEW_RULE = { policy_id: "", description: "", effect: "DENY", tools: [], conditions: [NEW_CONDITION] };
+export const NEW_RULE = {
+  policy_id: "",
+  description: "",
+  effect: "DENY",
+  tools: [],
+  conditions: [NEW_CONDITION],
+};
 
 export function ruleList(entries, disabled, onOpen) {
   return entries.map((entry) => {
@@ -26,10 +32,16 @@ export function ruleList(entries, disabled, onOpen) {
       h(
         "span.row",
         h("strong.clip", rule.policy_id),
-        h("span.row.push", stage !== "action" && badge("plain", sentence(stage)), mode !== "inline" && badge("plain", sentence(mode)), verdictBadge(rule.effect)),
+        h(
+          "span.row.push",
+          stage !== "action" && badge("plain", sentence(stage)),
+          mode !== "inline" && badge("plain", sentence(mode)),
+          verdictBadge(rule.effect),
+        ),
       ),
       rule.description && h("span.muted.wrap", rule.description),
-      stage === "action" && h("span.mono.muted.clip", rule.tools ? rule.tools.join(", ") || "every tool" : target),
+      stage === "action" &&
+        h("span.mono.muted.clip", rule.tools ? rule.tools.join(", ") || "every tool" : target),
     );
   });
 }
@@ -41,9 +53,17 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
   const rows = new Set();
   const nextSuggestion = newestOnly(signal);
   const name = h("input", { value: rule.policy_id, placeholder: "refund_limit" });
-  const description = h("input", { value: rule.description, placeholder: "Told to the agent when the rule stops it" });
+  const description = h("input", {
+    value: rule.description,
+    placeholder: "Told to the agent when the rule stops it",
+  });
   const effect = select({ value: rule.effect, "aria-label": "Effect" }, EFFECTS);
-  const tool = h("input.mono", { list: "rule-tools", "aria-label": "Tool", placeholder: "Add a tool", onchange: addTool });
+  const tool = h("input.mono", {
+    list: "rule-tools",
+    "aria-label": "Tool",
+    placeholder: "Add a tool",
+    onchange: addTool,
+  });
   const [toolNames, fieldNames] = ["rule-tools", "rule-fields"].map((id) => h("datalist", { id }));
   const [chosen, conditions, hint] = [h("div.row"), h("div.stack.tight"), h("p.muted.small")];
   const group = (title, ...children) => h("fieldset", h("legend", title), h("div.stack.tight", children));
@@ -51,11 +71,14 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
     "form.rule-form.card-body.stack.loose",
     { oninput: (event) => event.target !== tool && changed(), onsubmit: (event) => event.preventDefault() },
     h("div.pair", field("Name", name), field("Description", description)),
-    group("When the agent calls", tools ? [chosen, tool] : [h("pre.code", target), h("p.muted.small", "Change this target in the YAML.")]),
+    group(
+      "When the agent calls",
+      tools ? [chosen, tool] : [h("pre.code", target), h("p.muted.small", "Change this target in the YAML.")],
+    ),
     group(
       "All of this must be true",
       conditions,
-      h("button.button.quiet", { type: "button", onclick: () => changed(addCondition(NEW_CONDITION).focus()) }, icon("plus"), "Add a condition"),
+      h("button.button.quiet", { type: "button", onclick: addBlank }, icon("plus"), "Add a condition"),
     ),
     group("Effect", effect, hint),
     toolNames,
@@ -63,7 +86,9 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
   );
 
   function explain() {
-    hint.textContent = rows.size ? "A missing field, or one of the wrong type, counts as not true." : "With no condition, the effect applies to every such call.";
+    hint.textContent = rows.size
+      ? "A missing field, or one of the wrong type, counts as not true."
+      : "With no condition, the effect applies to every such call.";
   }
 
   function changed() {
@@ -83,37 +108,69 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
     return row;
   }
 
+  function addBlank() {
+    addCondition(NEW_CONDITION).focus();
+    changed();
+  }
+
   function addTool() {
     const added = tool.value.trim();
     tool.value = "";
-    if (added && !tools.includes(added)) changed(showTools(tools.push(added)));
+    if (!added || tools.includes(added)) return;
+    tools.push(added);
+    showTools();
+    changed();
   }
 
   function showTools() {
     const remove = (name) => () => {
       tools.splice(tools.indexOf(name), 1);
       tool.focus();
-      changed(showTools());
+      showTools();
+      changed();
     };
-    const chips = (tools ?? []).map((name) => h("span.chip.row", h("code.wrap", name), iconButton("cross", `Remove ${name}`, remove(name))));
+    const chips = (tools ?? []).map((name) =>
+      h("span.chip.row", h("code.wrap", name), iconButton("cross", `Remove ${name}`, remove(name))),
+    );
     fill(chosen, chips.length ? chips : h("span.muted", "Any tool"));
-    get("/fields", { tool: tools }, nextSuggestion()).then(({ fields }) => {
-      const always = [["agent", "text"], ["trace.last_instruction", "text"], ...counters.map((counter) => [counter, "number"])];
-      known.fields = [...fields, ...always.map(([field, type]) => ({ field, type, values: [] }))];
-      offer(fieldNames, known.fields.map(({ field }) => field));
-    }, () => {}); // the form works without suggestions
+    get("/fields", { tool: tools }, nextSuggestion()).then(
+      ({ fields }) => {
+        const always = [
+          ["agent", "text"],
+          ["trace.last_instruction", "text"],
+          ...counters.map((counter) => [counter, "number"]),
+        ];
+        known.fields = [...fields, ...always.map(([field, type]) => ({ field, type, values: [] }))];
+        offer(
+          fieldNames,
+          known.fields.map(({ field }) => field),
+        );
+      },
+      () => {},
+    ); // the form works without suggestions
   }
 
   function read() {
     const written = [...rows].map((row) => row.read());
     if (!name.value.trim()) return { missing: "Give the rule a name." };
     if (written.includes(null)) return { missing: "Fill in each condition, or remove it." };
-    return { rule: { policy_id: name.value.trim(), description: description.value, effect: effect.value, tools, conditions: written } };
+    return {
+      rule: {
+        policy_id: name.value.trim(),
+        description: description.value,
+        effect: effect.value,
+        tools,
+        conditions: written,
+      },
+    };
   }
 
   rule.conditions.forEach(addCondition);
   showTools();
   explain();
-  get("/names", {}, signal).then((names) => offer(toolNames, (known.tools = names.tools)), () => {});
+  get("/names", {}, signal).then(
+    (names) => offer(toolNames, (known.tools = names.tools)),
+    () => {},
+  );
   return { element, read, focus: () => name.focus({ preventScroll: true }) };
 }

@@ -7,7 +7,10 @@ import { badge, empty, facts, table, time, traceUrl, verdictBadge } from "../par
 const DIFF_TONES = { "+": ".good", "-": ".bad", "@": ".plain" };
 
 export function diffView(lines) {
-  return h("pre.code.diff", lines.map((line) => h(`div${DIFF_TONES[line[0]] ?? ""}`, line)));
+  return h(
+    "pre.code.diff",
+    lines.map((line) => h(`div${DIFF_TONES[line[0]] ?? ""}`, line)),
+  );
 }
 
 /** The numbers of the draft's lines that the diff adds. */
@@ -22,11 +25,24 @@ export function addedLines(diff) {
 
 const CHANGES = [
   { title: "Time", width: "150px", cell: (change) => time(new Date(change.time / 1000).toISOString()) },
-  { title: "Step", kind: ".lead", cell: (change) => h("a.title.clip", { href: traceUrl(change.trace_id, change.seq) }, change.tool || change.kind) },
-  { title: "Verdict", width: "260px", cell: (change) => h("div.row", verdictBadge(change.verdict_before), "→", verdictBadge(change.verdict_after)) },
+  {
+    title: "Step",
+    kind: ".lead",
+    cell: (change) =>
+      h("a.title.clip", { href: traceUrl(change.trace_id, change.seq) }, change.tool || change.kind),
+  },
+  {
+    title: "Verdict",
+    width: "260px",
+    cell: (change) =>
+      h("div.row", verdictBadge(change.verdict_before), "→", verdictBadge(change.verdict_after)),
+  },
   {
     title: "Because",
-    cell: (change) => [change.fires.map((name) => h("p.clip", `${name} would fire`)), change.stops.map((name) => h("p.clip.muted", `${name} would not fire`))],
+    cell: (change) => [
+      change.fires.map((name) => h("p.clip", `${name} would fire`)),
+      change.stops.map((name) => h("p.clip.muted", `${name} would not fire`)),
+    ],
   },
 ];
 
@@ -40,7 +56,13 @@ export function backtestView(report) {
   ];
   const left = report.changed - report.changes.length;
   return [
-    h("div.tiles", tile("Calls replayed", report.actions), tile("Steps that change", report.changed), tile("Newly blocked", report.newly_blocked), tile("Newly allowed", report.newly_allowed)),
+    h(
+      "div.tiles",
+      tile("Calls replayed", report.actions),
+      tile("Steps that change", report.changed),
+      tile("Newly blocked", report.newly_blocked),
+      tile("Newly allowed", report.newly_allowed),
+    ),
     policies.length > 0 && h("div.card-body", facts(policies.map((name) => [name, counts(name)]))),
     report.changes.length > 0 && table(CHANGES, report.changes),
     h(
@@ -55,11 +77,21 @@ export function backtestView(report) {
 const SAVES = [
   { title: "Saved", width: "150px", cell: (save) => time(save.time) },
   { title: "By", width: "20%", cell: (save) => h("p.clip", save.by) },
-  { title: "Comment", kind: ".lead", cell: (save) => h("p.wrap", !save.saved && badge("bad", "Not written"), save.comment) },
-  { title: "Version", width: "120px", cell: (save) => h("code", { title: save.after }, save.after.slice(0, 10)) },
+  {
+    title: "Comment",
+    kind: ".lead",
+    cell: (save) => h("p.wrap", !save.saved && badge("bad", "Not written"), save.comment),
+  },
+  {
+    title: "Version",
+    width: "120px",
+    cell: (save) => h("code", { title: save.after }, save.after.slice(0, 10)),
+  },
   { title: "Log entry", width: "100px", kind: ".number.minor", cell: (save) => number(save.log_index) },
 ];
 
 export function historyView(saves) {
-  return saves.length ? table(SAVES, saves) : empty("clock", "No saves yet", "Each save from this page is recorded in the signed log.");
+  return saves.length
+    ? table(SAVES, saves)
+    : empty("clock", "No saves yet", "Each save from this page is recorded in the signed log.");
 }

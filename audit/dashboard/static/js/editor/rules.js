@@ -21,8 +21,22 @@ export function rulesPane(draft, signal, reveal) {
     [editing, written] = [false, Promise.resolve("")];
     const { valid, rules } = draft.checked;
     entries = rules ?? entries;
-    const add = h("button.button.push", { disabled: !valid, onclick: () => edit({ rule: NEW_RULE }) }, icon("plus"), "New rule");
-    fill(element, h("div.card-head", h("h2", "Rules"), !valid && h("span.muted", "Correct the YAML to use the form."), add), h("div.scrolls", ruleList(entries, !valid, edit)));
+    const add = h(
+      "button.button.push",
+      { disabled: !valid, onclick: () => edit({ rule: NEW_RULE }) },
+      icon("plus"),
+      "New rule",
+    );
+    fill(
+      element,
+      h(
+        "div.card-head",
+        h("h2", "Rules"),
+        !valid && h("span.muted", "Correct the YAML to use the form."),
+        add,
+      ),
+      h("div.scrolls", ruleList(entries, !valid, edit)),
+    );
     return add;
   }
 
@@ -37,7 +51,10 @@ export function rulesPane(draft, signal, reveal) {
       let { rule, missing: trouble = "" } = form.read();
       try {
         await sleep(200, signal);
-        if (rule) await draft.replace((await send("POST", "/drafts/rule", { text: before, rule, replacing }, signal)).text);
+        if (rule)
+          await draft.replace(
+            (await send("POST", "/drafts/rule", { text: before, rule, replacing }, signal)).text,
+          );
         const line = draft.checked.rules?.find((found) => found.rule.policy_id === rule?.policy_id)?.line;
         if (line) reveal(line);
       } catch (error) {
@@ -55,15 +72,25 @@ export function rulesPane(draft, signal, reveal) {
       list().focus();
     }
 
-    const done = async () => (await (written = write())) || !draft.checked.valid || list().focus();
-    const remove = async () => leave((await send("POST", "/drafts/rule", { text: before, replacing }, signal)).text);
+    async function done() {
+      written = write();
+      if (!(await written) && draft.checked.valid) list().focus();
+    }
+
+    const remove = async () =>
+      leave((await send("POST", "/drafts/rule", { text: before, replacing }, signal)).text);
     editing = true;
     fill(
       element,
       h(
         "div.card-head",
         h("h2", replacing ? "Edit the rule" : "New rule"),
-        h("div.row.push", replacing && actionButton(".danger", "Delete", remove), actionButton("", "Cancel", () => leave(before)), actionButton("", "Done", done)),
+        h(
+          "div.row.push",
+          replacing && actionButton(".danger", "Delete", remove),
+          actionButton("", "Cancel", () => leave(before)),
+          actionButton("", "Done", done),
+        ),
       ),
       h("div.scrolls", form.element),
       h("div.remarks", problem),

@@ -20,7 +20,8 @@ export function saveDialog(name, checked, save, discard) {
       fill(
         problem,
         h("p.notice.bad", sentence(error.message)),
-        error.status === 409 && h("div.row", actionButton(".danger", "Discard my changes and load the newer file", takeNewer)),
+        error.status === 409 &&
+          h("div.row", actionButton(".danger", "Discard my changes and load the newer file", takeNewer)),
       );
     }
   }
@@ -30,12 +31,25 @@ export function saveDialog(name, checked, save, discard) {
     { "aria-label": `Save ${name}`, onclose: () => dialog.remove() },
     h(
       "div.stack.loose",
-      h("div", h("h2", `Save ${name}`), h("p.muted", `Agents that read this file enforce it within a second. The log records it under the name ${session.name}.`)),
+      h(
+        "div",
+        h("h2", `Save ${name}`),
+        h(
+          "p.muted",
+          `Agents that read this file enforce it within a second. The log records it under the name ${session.name}.`,
+        ),
+      ),
       diffView(checked.diff),
-      checked.remarks.filter(({ severity }) => severity === "problem").map(({ message }) => h("p.notice.warn", message)),
+      checked.remarks
+        .filter(({ severity }) => severity === "problem")
+        .map(({ message }) => h("p.notice.warn", message)),
       field("Why this change?", comment),
       problem,
-      h("div.row", h("button.button.push", { onclick: () => dialog.close() }, "Cancel"), actionButton(".primary", "Save and enforce", confirm)),
+      h(
+        "div.row",
+        h("button.button.push", { onclick: () => dialog.close() }, "Cancel"),
+        actionButton(".primary", "Save and enforce", confirm),
+      ),
     ),
   );
   return dialog;

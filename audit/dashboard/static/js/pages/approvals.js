@@ -2,8 +2,22 @@ import { can, get, send, session } from "../api.js";
 import { fill, h } from "../dom.js";
 import { number, relative } from "../format.js";
 import { icon } from "../icons.js";
-import { actionButton, badge, card, empty, facts, failure, jsonTokens, loading, pageHead, table, time, toast, traceUrl } from "../parts.js";
-import { newestOnly, poll } from "../tasks.js";
+import {
+  actionButton,
+  badge,
+  card,
+  empty,
+  facts,
+  failure,
+  jsonTokens,
+  loading,
+  pageHead,
+  table,
+  time,
+  toast,
+  traceUrl,
+} from "../parts.js";
+import { isAbort, newestOnly, poll } from "../tasks.js";
 
 const STATUSES = {
   approved: ["good", "Approved"],
@@ -17,7 +31,10 @@ const SETTLED = [
   {
     title: "Call",
     kind: ".lead",
-    cell: (call) => [h("a.title.clip", { href: traceUrl(call.trace_id) }, call.tool), h("p.clip.muted.mono", call.params.slice(0, 300))],
+    cell: (call) => [
+      h("a.title.clip", { href: traceUrl(call.trace_id) }, call.tool),
+      h("p.clip.muted.mono", call.params.slice(0, 300)),
+    ],
   },
   { title: "Answer", width: "160px", cell: (call) => badge(...STATUSES[call.status]) },
   { title: "By", width: "28%", cell: (call) => [h("p.clip", call.approver), h("p.wrap.muted", call.note)] },
@@ -28,13 +45,15 @@ export function approvalsPage(main, signal) {
   const cards = new Map(); // kept between refreshes, so that a comment being typed is not lost
   const nextLoad = newestOnly(signal);
   let settledBefore = "";
-  const about = can("approver") ? `Your answers are recorded under the name ${session.name}.` : "Answering needs the role approver.";
+  const about = can("approver")
+    ? `Your answers are recorded under the name ${session.name}.`
+    : "Answering needs the role approver.";
   fill(main, pageHead("Approvals", about), waiting, state, settled);
   refresh().catch(fail);
   poll(1.5, signal, refresh, fail);
 
   function fail(error) {
-    if (error.name === "AbortError") return;
+    if (isAbort(error)) return;
     fill(state, failure(error));
     state.hidden = false;
   }
@@ -45,14 +64,24 @@ export function approvalsPage(main, signal) {
     for (const [id, shown] of cards) if (!open.has(id)) retire(id, shown);
     for (const call of inbox.waiting) {
       if (!cards.has(call.id)) cards.set(call.id, waiting.appendChild(approvalCard(call, answered)));
-      fill(cards.get(call.id).querySelector(".deadline"), icon("clock"), `Expires ${relative(call.deadline)}`);
+      fill(
+        cards.get(call.id).querySelector(".deadline"),
+        icon("clock"),
+        `Expires ${relative(call.deadline)}`,
+      );
     }
     const more = inbox.count - inbox.waiting.length;
-    fill(state, more ? h("p.card-body.muted", `${number(more)} more are waiting.`) : empty("inbox", "No call is waiting", "Calls that a policy holds for a person appear here."));
+    fill(
+      state,
+      more
+        ? h("p.card-body.muted", `${number(more)} more are waiting.`)
+        : empty("inbox", "No call is waiting", "Calls that a policy holds for a person appear here."),
+    );
     state.hidden = cards.size > 0 && !more;
     waiting.hidden = !cards.size;
     const settledNow = inbox.settled.map(({ id, status }) => id + status).join();
-    if (settledNow !== settledBefore) fill(settled, settledNow && card("Recently settled", null, table(SETTLED, inbox.settled)));
+    if (settledNow !== settledBefore)
+      fill(settled, settledNow && card("Recently settled", null, table(SETTLED, inbox.settled)));
     settledBefore = settledNow;
   }
 
@@ -75,7 +104,11 @@ export function approvalsPage(main, signal) {
 }
 
 function approvalCard(call, onAnswer) {
-  const comment = h("input", { "aria-label": "Comment", placeholder: "Comment, kept with the evidence", maxlength: 1000 });
+  const comment = h("input", {
+    "aria-label": "Comment",
+    placeholder: "Comment, kept with the evidence",
+    maxlength: 1000,
+  });
   const answer = (decision, done) => async () => {
     await send("POST", `/approvals/${call.id}`, { decision, comment: comment.value });
     toast("good", `${done} ${call.tool}.`);

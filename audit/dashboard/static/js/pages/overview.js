@@ -6,10 +6,17 @@ import { counted, number, relative, sentence } from "../format.js";
 import { badge, card, empty, facts, pageHead, show, VERDICTS } from "../parts.js";
 import { newestOnly } from "../tasks.js";
 
-const CALL_LAYERS = [...VERDICTS].map(([verdict, look]) => ({ ...look, of: (bucket) => bucket[verdict] ?? 0 }));
+const CALL_LAYERS = [...VERDICTS].map(([verdict, look]) => ({
+  ...look,
+  of: (bucket) => bucket[verdict] ?? 0,
+}));
 const VIOLATION_LAYERS = [
   { label: "Blocked", tone: "bad", of: (bucket) => bucket.violations_blocked ?? 0 },
-  { label: "Reported", tone: "warn", of: (bucket) => (bucket.violations ?? 0) - (bucket.violations_blocked ?? 0) },
+  {
+    label: "Reported",
+    tone: "warn",
+    of: (bucket) => (bucket.violations ?? 0) - (bucket.violations_blocked ?? 0),
+  },
 ];
 const ANCHOR_TONES = { ok: "good", waiting: "plain", failing: "warn", alarm: "bad" };
 
@@ -25,10 +32,16 @@ export function overviewPage(main, signal) {
     show(body, signal, async () => {
       const [data, waiting] = await Promise.all([
         get("/overview", filters.parameters(), signal),
-        get("/approvals", { limit: 0 }, signal).then(({ count }) => number(count), () => "Unknown"),
+        get("/approvals", { limit: 0 }, signal).then(
+          ({ count }) => number(count),
+          () => "Unknown",
+        ),
       ]);
       const period = filters.values();
-      return [tiles(data.totals, waiting, period), data.totals.traces || data.totals.calls ? activity(data, period) : nothing(data)];
+      return [
+        tiles(data.totals, waiting, period),
+        data.totals.traces || data.totals.calls ? activity(data, period) : nothing(data),
+      ];
     });
   }
 }
@@ -48,7 +61,13 @@ function tiles(totals, waiting, period) {
 function nothing(data) {
   const state = data.log.size
     ? empty("clock", "Nothing in this period", h("a", { href: "/?range=all" }, "Show all time"))
-    : empty("traces", "No traces yet", "Run an agent with a Guard, or bring in past conversations with ", h("code", "execproof import FILE"), ".");
+    : empty(
+        "traces",
+        "No traces yet",
+        "Run an agent with a Guard, or bring in past conversations with ",
+        h("code", "execproof import FILE"),
+        ".",
+      );
   return [h("div.card", state), evidence(data)];
 }
 
@@ -57,13 +76,24 @@ function activity(data, period) {
     card(
       title,
       legend(layers),
-      h("div.card-body", barChart(title, data.series, data.bucket_seconds, layers, (since, until) => link(path, { since, until }))),
+      h(
+        "div.card-body",
+        barChart(title, data.series, data.bucket_seconds, layers, (since, until) =>
+          link(path, { since, until }),
+        ),
+      ),
     );
   return [
-    h("div.panels", chart("Calls by verdict", CALL_LAYERS, "/traces"), chart("Violations", VIOLATION_LAYERS, "/violations")),
     h(
       "div.panels",
-      ranking("Most broken policies", data.policies, "warn", (policy) => link("/violations", { ...period, policy })),
+      chart("Calls by verdict", CALL_LAYERS, "/traces"),
+      chart("Violations", VIOLATION_LAYERS, "/violations"),
+    ),
+    h(
+      "div.panels",
+      ranking("Most broken policies", data.policies, "warn", (policy) =>
+        link("/violations", { ...period, policy }),
+      ),
       ranking("Most called tools", data.tools, "good", (tool) => link("/traces", { ...period, tool })),
       evidence(data),
     ),
@@ -80,14 +110,23 @@ function ranking(title, items, tone, urlOf) {
       h("span.number.small", blocked > 0 && h("span.muted", `${number(blocked)} blocked of `), number(count)),
       h("span.meter", part("bad", blocked), part(tone, count - blocked)),
     );
-  return card(title, null, items.length ? h("div.card-body.stack.ranking", items.map(row)) : empty("check", "None in this period"));
+  return card(
+    title,
+    null,
+    items.length ? h("div.card-body.stack.ranking", items.map(row)) : empty("check", "None in this period"),
+  );
 }
 
 function evidence({ log, anchors }) {
   const anchor = ({ name, kind, state, time, size, reference, error }) =>
     h(
       "div.stack.tight",
-      h("div.row", h("strong", name), h("span.muted", kind), h("span.push", badge(ANCHOR_TONES[state], sentence(state)))),
+      h(
+        "div.row",
+        h("strong", name),
+        h("span.muted", kind),
+        h("span.push", badge(ANCHOR_TONES[state], sentence(state))),
+      ),
       facts([
         ["Last anchor", time && relative(time)],
         ["Covers", size > 0 && counted(size, "entry", "entries")],
@@ -95,7 +134,11 @@ function evidence({ log, anchors }) {
       ]),
       error && h("p.notice.bad", error),
     );
-  const none = ["No anchor is set, so only your own keys vouch for the log. Add one with ", h("code", "execproof anchor add"), "."];
+  const none = [
+    "No anchor is set, so only your own keys vouch for the log. Add one with ",
+    h("code", "execproof anchor add"),
+    ".",
+  ];
   return card(
     "Log and anchors",
     null,

@@ -9,7 +9,11 @@ import { icon } from "../icons.js";
 import { actionButton, badge, empty, loading, pageHead, segments, select, show, toast } from "../parts.js";
 import { isAbort, newestOnly, sleep } from "../tasks.js";
 
-const TABS = [["changes", "Changes"], ["backtest", "Backtest"], ["history", "History"]];
+const TABS = [
+  ["changes", "Changes"],
+  ["backtest", "Backtest"],
+  ["history", "History"],
+];
 const TONES = { error: "bad", problem: "warn", note: "plain" };
 
 // By file name. They outlast a visit to another page, such as a trace from the backtest.
@@ -20,17 +24,39 @@ export async function policiesPage(main, signal) {
   fill(main, h("div.card", loading()));
   const { files } = await get("/policies", {}, signal);
   if (!files.length) {
-    const how = ["Start the dashboard with ", h("code", "execproof serve --policies FILE"), ", or set ", h("code", "policies"), " in execproof.toml."];
-    return fill(main, pageHead("Policies", "What your agents may do."), h("div.card", empty("file", "No policy file to edit", how)));
+    const how = [
+      "Start the dashboard with ",
+      h("code", "execproof serve --policies FILE"),
+      ", or set ",
+      h("code", "policies"),
+      " in execproof.toml.",
+    ];
+    return fill(
+      main,
+      pageHead("Policies", "What your agents may do."),
+      h("div.card", empty("file", "No policy file to edit", how)),
+    );
   }
   const name = currentQuery().file ?? files[0];
   const path = `/policies/${encodeURIComponent(name)}`;
-  const others = files.length > 1 && h("nav.row", { "aria-label": "Files" }, files.map((file) => h(`a.button${file === name ? "" : ".quiet"}`, { href: link("/policies", { file }) }, file)));
+  const others =
+    files.length > 1 &&
+    h(
+      "nav.row",
+      { "aria-label": "Files" },
+      files.map((file) =>
+        h(`a.button${file === name ? "" : ".quiet"}`, { href: link("/policies", { file }) }, file),
+      ),
+    );
   await edit(main, signal, path, unsaved.get(name)?.file ?? (await get(path, {}, signal)), others);
 }
 
 async function edit(main, signal, path, file, others) {
-  const [status, remarks, results] = [h("div.row.push", { role: "status" }), h("div.remarks.stack.tight"), h("div")];
+  const [status, remarks, results] = [
+    h("div.row.push", { role: "status" }),
+    h("div.remarks.stack.tight"),
+    h("div"),
+  ];
   const [nextCheck, nextResult] = [newestOnly(signal), newestOnly(signal)];
   let checking;
   let tab = "changes";
@@ -52,18 +78,33 @@ async function edit(main, signal, path, file, others) {
   };
   const rules = rulesPane(draft, signal, yaml.reveal);
   const range = select({ "aria-label": "Period of the backtest", value: "7d" }, RANGES);
-  const tabs = segments("Results", TABS, tab, (chosen) => showResults((tab = chosen)));
+  const tabs = segments("Results", TABS, tab, (chosen) => {
+    tab = chosen;
+    showResults();
+  });
   const panel = h("section.card", h("div.card-head", tabs), results);
-  const about = can("editor") ? "Change a rule, test it on history, then save it." : "You can try changes here. Saving needs the role editor.";
+  const about = can("editor")
+    ? "Change a rule, test it on history, then save it."
+    : "You can try changes here. Saving needs the role editor.";
 
   yaml.text = unsaved.get(file.name)?.text ?? file.text;
   await draft.replace(yaml.text);
   if (signal.aborted) return;
   fill(
     main,
-    pageHead("Policies", about, range, actionButton("", [icon("clock"), "Run backtest"], backtest), can("editor") && actionButton(".primary", "Review and save", review)),
+    pageHead(
+      "Policies",
+      about,
+      range,
+      actionButton("", [icon("clock"), "Run backtest"], backtest),
+      can("editor") && actionButton(".primary", "Review and save", review),
+    ),
     others,
-    h("div.editor", rules.element, h("section.card", h("div.card-head", h("h2.clip", file.name), status), yaml.element, remarks)),
+    h(
+      "div.editor",
+      rules.element,
+      h("section.card", h("div.card-head", h("h2.clip", file.name), status), yaml.element, remarks),
+    ),
     panel,
   );
 
@@ -76,12 +117,30 @@ async function edit(main, signal, path, file, others) {
       draft.checked = await send("POST", "/drafts/check", { text: yaml.text, base: file.text }, signal);
     } catch (error) {
       if (isAbort(error)) return;
-      draft.checked = { valid: false, diff: [], remarks: [{ line: 1, severity: "error", message: error.message }] };
+      draft.checked = {
+        valid: false,
+        diff: [],
+        remarks: [{ line: 1, severity: "error", message: error.message }],
+      };
     }
     const { valid, diff, remarks: found } = draft.checked;
-    yaml.mark(new Map([...addedLines(diff).map((line) => [line, "good"]), ...found.map(({ line, severity }) => [line, TONES[severity]])]));
-    fill(status, diff.length > 0 && badge("warn", "Unsaved"), valid ? badge("good", icon("check"), "Valid") : badge("bad", icon("cross"), "Not valid"));
-    fill(remarks, found.map(({ line, severity, message }) => h(`button.notice.${TONES[severity]}`, { onclick: () => yaml.goTo(line) }, `Line ${line}: ${message}`)));
+    yaml.mark(
+      new Map([
+        ...addedLines(diff).map((line) => [line, "good"]),
+        ...found.map(({ line, severity }) => [line, TONES[severity]]),
+      ]),
+    );
+    fill(
+      status,
+      diff.length > 0 && badge("warn", "Unsaved"),
+      valid ? badge("good", icon("check"), "Valid") : badge("bad", icon("cross"), "Not valid"),
+    );
+    fill(
+      remarks,
+      found.map(({ line, severity, message }) =>
+        h(`button.notice.${TONES[severity]}`, { onclick: () => yaml.goTo(line) }, `Line ${line}: ${message}`),
+      ),
+    );
     rules.refresh();
     if (tab !== "history") showResults();
   }
@@ -90,11 +149,21 @@ async function edit(main, signal, path, file, others) {
     const signal = nextResult();
     const { diff } = draft.checked;
     const views = {
-      changes: () => (diff.length ? h("div.card-body", diffView(diff)) : empty("file", "No changes", "The draft is the same as the file.")),
+      changes: () =>
+        diff.length
+          ? h("div.card-body", diffView(diff))
+          : empty("file", "No changes", "The draft is the same as the file."),
       history: async () => historyView((await get(`${path}/history`, {}, signal)).saves),
       backtest: async () => {
-        if (!tested) return empty("clock", "Not run yet", "A backtest replays stored traces under the draft. It changes nothing.");
-        const stale = tested.text !== yaml.text && h("div.card-body", h("p.notice.warn", "The draft has changed since this backtest."));
+        if (!tested)
+          return empty(
+            "clock",
+            "Not run yet",
+            "A backtest replays stored traces under the draft. It changes nothing.",
+          );
+        const stale =
+          tested.text !== yaml.text &&
+          h("div.card-body", h("p.notice.warn", "The draft has changed since this backtest."));
         return [stale, backtestView(await tested.report)];
       },
     };
@@ -104,12 +173,16 @@ async function edit(main, signal, path, file, others) {
   async function settle() {
     await rules.settle();
     await checking;
-    if (!draft.checked.valid) throw new Error(`Line ${draft.checked.remarks[0].line}: ${draft.checked.remarks[0].message}`);
+    if (!draft.checked.valid)
+      throw new Error(`Line ${draft.checked.remarks[0].line}: ${draft.checked.remarks[0].message}`);
   }
 
   async function backtest() {
     await settle();
-    tested = { text: yaml.text, report: send("POST", "/drafts/backtest", { text: yaml.text, since: rangeStart(range.value) }, signal) };
+    tested = {
+      text: yaml.text,
+      report: send("POST", "/drafts/backtest", { text: yaml.text, since: rangeStart(range.value) }, signal),
+    };
     tabs.children[1].click();
     await tested.report.catch(() => {}); // shown in the panel
     await showResults();
@@ -131,6 +204,8 @@ async function edit(main, signal, path, file, others) {
       tabs.children[2].click();
       toast("good", `Saved ${file.name}.`);
     };
-    main.appendChild(saveDialog(file.name, draft.checked, save, async () => adopt(await get(path)))).showModal();
+    main
+      .appendChild(saveDialog(file.name, draft.checked, save, async () => adopt(await get(path))))
+      .showModal();
   }
 }

@@ -1,4 +1,4 @@
-import { get } from "../api.js";
+import { get, link } from "../api.js";
 import { fill, h } from "../dom.js";
 import { currentQuery, filterBar, pager } from "../filters.js";
 import { counted, duration, moment, number } from "../format.js";
@@ -8,6 +8,7 @@ import { newestOnly } from "../tasks.js";
 const PAGE = 25;
 const FILTERS = [
   { name: "text", label: "Text", placeholder: "Any text, or a trace id", wide: true },
+  { name: "inside_words", label: "Inside words", check: true },
   { name: "user", label: "User" },
   { name: "session", label: "Session" },
   { name: "agent", label: "Agent", names: "agents" },
@@ -33,18 +34,29 @@ export function searchPage(main, signal) {
     try {
       if (await openById(parameters.text, signal)) return;
       do {
-        page = await get("/traces", { ...parameters, cursor: page.next, limit: PAGE - traces.length }, signal);
+        page = await get(
+          "/traces",
+          { ...parameters, cursor: page.next, limit: PAGE - traces.length },
+          signal,
+        );
         traces.push(...page.traces);
         if (traces.length === PAGE) page.searched_to = null;
         draw(traces, page, parameters.text, page.traces.length > 0);
       } while (page.searched_to);
+      // Whole words are found by an index. Where they give nothing, the slower reading of all text may.
+      if (!traces.length && parameters.text && !parameters.inside_words && !currentQuery().cursor) {
+        filters.element.elements.inside_words.checked = true;
+        history.replaceState(null, "", link("/traces", { ...currentQuery(), inside_words: "true" }));
+        await load();
+      }
     } catch (error) {
       if (!signal.aborted) fill(results, failure(error, load));
     }
   }
 
   async function openById(text, signal) {
-    const found = /^[0-9a-f]{32}$/i.test(text) && (await get(`/traces/${text}`, {}, signal).catch(() => null));
+    const found =
+      /^[0-9a-f]{32}$/i.test(text) && (await get(`/traces/${text}`, {}, signal).catch(() => null));
     if (!found) return false;
     history.replaceState(null, "", traceUrl(found.trace_id));
     dispatchEvent(new PopStateEvent("popstate"));
@@ -52,27 +64,53 @@ export function searchPage(main, signal) {
   }
 
   function draw(traces, page, text, grown) {
-    const status = page.searched_to ? `Still searching, now at ${moment(page.searched_to)}` : counted(traces.length, "trace");
-    const foot = h("div.card-foot", h("span", { role: "status" }, status), !page.searched_to && pager(page.next));
+    const status = page.searched_to
+      ? `Still searching, now at ${moment(page.searched_to)}`
+      : counted(traces.length, "trace");
+    const foot = h(
+      "div.card-foot",
+      h("span", { role: "status" }, status),
+      !page.searched_to && pager(page.next),
+    );
     if (traces.length && !grown) results.lastChild.replaceWith(foot);
     else if (traces.length) fill(results, table(columns(text), traces), foot);
     else if (page.searched_to) fill(results, loading(), foot);
-    else if (filters.narrowed()) fill(results, empty("search", "No trace matches", h("a", { href: "/traces" }, "Clear the filters")));
-    else fill(results, empty("traces", "No traces yet", "Run an agent with a Guard, or use ", h("code", "execproof import FILE"), "."));
+    else if (filters.narrowed())
+      fill(results, empty("search", "No trace matches", h("a", { href: "/traces" }, "Clear the filters")));
+    else
+      fill(
+        results,
+        empty(
+          "traces",
+          "No traces yet",
+          "Run an agent with a Guard, or use ",
+          h("code", "execproof import FILE"),
+          ".",
+        ),
+      );
   }
 }
 
 function highlighted(excerpt, text) {
   const at = excerpt.toLowerCase().indexOf(text.toLowerCase());
-  return at < 0 ? excerpt : [excerpt.slice(0, at), h("mark", excerpt.slice(at, at + text.length)), excerpt.slice(at + text.length)];
+  return at < 0
+    ? excerpt
+    : [excerpt.slice(0, at), h("mark", excerpt.slice(at, at + text.length)), excerpt.slice(at + text.length)];
 }
 
 function columns(text) {
   const summary = (trace) => [
-    h("a.title.clip", { href: traceUrl(trace.trace_id, trace.step) }, trace.instruction || (trace.erased ? "(erased)" : trace.tools[0]) || trace.trace_id),
+    h(
+      "a.title.clip",
+      { href: traceUrl(trace.trace_id, trace.step) },
+      trace.instruction || (trace.erased ? "(erased)" : trace.tools[0]) || trace.trace_id,
+    ),
     trace.excerpt
       ? h("p.clip.muted", highlighted(trace.excerpt, text))
-      : h("p.clip.muted.mono", [trace.trace_id.slice(0, 8), trace.tools.join(", ")].filter(Boolean).join(" · ")),
+      : h(
+          "p.clip.muted.mono",
+          [trace.trace_id.slice(0, 8), trace.tools.join(", ")].filter(Boolean).join(" · "),
+        ),
   ];
   const outcome = ({ blocked, violations }) =>
     h(
@@ -81,12 +119,19 @@ function columns(text) {
       violations > blocked && badge("warn", counted(violations, "violation")),
       !blocked && !violations && h("span.muted", "No violation"),
     );
-  const started = (trace) => [time(trace.started), h("p.muted.small", trace.imported ? "imported" : duration(trace.seconds))];
+  const started = (trace) => [
+    time(trace.started),
+    h("p.muted.small", trace.imported ? "imported" : duration(trace.seconds)),
+  ];
   return [
     { title: "Started", width: "150px", cell: started },
     { title: "Trace", kind: ".lead", cell: summary },
     { title: "Agent", width: "12%", cell: (trace) => h("p.clip", trace.agent) },
-    { title: "User and session", width: "15%", cell: (trace) => [h("p.clip", trace.user_id), h("p.clip.muted.small", trace.session)] },
+    {
+      title: "User and session",
+      width: "15%",
+      cell: (trace) => [h("p.clip", trace.user_id), h("p.clip.muted.small", trace.session)],
+    },
     { title: "Calls", width: "64px", kind: ".number.minor", cell: (trace) => number(trace.calls) },
     { title: "Outcome", width: "140px", cell: outcome },
   ];

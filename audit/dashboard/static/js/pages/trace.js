@@ -1,20 +1,23 @@
 import { download, get, link } from "../api.js";
 import { fill, h } from "../dom.js";
 import { currentQuery } from "../filters.js";
-import { duration, number } from "../format.js";
+import { counted, duration, number } from "../format.js";
 import { icon } from "../icons.js";
 import { actionButton, badge, copyButton, failure, loading, segments, show, time } from "../parts.js";
-import { newestOnly, sleep } from "../tasks.js";
+import { newestOnly, poll, sleep } from "../tasks.js";
 import { stepDetail } from "../trace/detail.js";
 import { stepList } from "../trace/list.js";
 import { proofChain, verificationBadge } from "../trace/proof.js";
 import { buildTree, isNotable } from "../trace/tree.js";
 
-const VIEWS = [["tree", "Tree"], ["timeline", "Timeline"]];
+const VIEWS = [
+  ["tree", "Tree"],
+  ["timeline", "Timeline"],
+];
 
 async function readTrace(id, signal) {
   const trace = await get(`/traces/${id}`, {}, signal);
-  for (let start = trace.next; start; ) {
+  for (let start = trace.next; start;) {
     const page = await get(`/traces/${id}`, { start }, signal);
     trace.steps = trace.steps.concat(page.steps);
     start = page.next;
@@ -29,30 +32,63 @@ export async function tracePage(main, signal, id) {
   const query = currentQuery();
   const tree = buildTree(trace.steps);
   const mark = h("span", { role: "status" }, badge("plain", icon("shield"), "Verifying"));
+  const growth = h("span");
   const alarm = h("p.notice.bad", { hidden: true, role: "alert" });
   const detail = h("div.detail", { tabindex: 0, role: "region", "aria-label": "The selected step" });
   const nextStep = newestOnly(signal);
   let view = query.view === "timeline" ? "timeline" : "tree";
   let selected;
+  let unfinished = false;
 
   const list = stepList(tree, signal, open, () => detail.focus());
-  const find = h("input", { type: "search", "aria-label": "Filter the steps", placeholder: "Filter steps", oninput: arrange });
+  const find = h("input", {
+    type: "search",
+    "aria-label": "Filter the steps",
+    placeholder: "Filter steps",
+    oninput: arrange,
+  });
   const notable = tree.nodes.filter(isNotable);
   const nextNotable = () => list.select(notable.find((node) => node.seq > selected.seq) ?? notable[0]);
   const toolbar = h(
     "div.card-head",
-    segments("View", VIEWS, view, (chosen) => arrange((view = chosen))),
+    segments("View", VIEWS, view, (chosen) => {
+      view = chosen;
+      arrange();
+    }),
     find,
     notable.length > 0 && h("button.button", { onclick: nextNotable }, icon("alert"), "Next violation"),
   );
   document.title = `Trace ${trace.trace_id.slice(0, 8)} · execproof`;
-  fill(main, heading(trace, path, mark), summary(trace, tree), alarm, h("div.trace", h("div.card", toolbar, list.element), h("div.card", detail)));
+  fill(
+    main,
+    heading(trace, path, [mark, growth]),
+    summary(trace, tree),
+    alarm,
+    h("div.trace", h("div.card", toolbar, list.element), h("div.card", detail)),
+  );
   list.arrange(view, "");
   const asked = tree.nodes.find((node) => String(node.seq) === query.step);
   const first = asked ?? notable[0] ?? tree.nodes[1] ?? tree.nodes[0];
   if (!first) return verify(undefined, signal);
   list.select(first);
   list.element.focus({ preventScroll: true });
+  poll(3, signal, follow);
+
+  async function follow() {
+    if (!unfinished) return;
+    const { events } = await get(path, { start: trace.events }, signal);
+    if (events > trace.events)
+      fill(
+        growth,
+        h(
+          "a.button",
+          { href: location.pathname + location.search },
+          `Show ${counted(events - trace.events, "new step")}`,
+        ),
+      );
+    else if (mark.querySelector(".wait") && (await verify(undefined, signal)).status !== "pending")
+      open(selected);
+  }
 
   function arrange() {
     list.arrange(view, find.value.trim());
@@ -68,6 +104,7 @@ export async function tracePage(main, signal, id) {
     fill(mark, verificationBadge(found));
     fill(alarm, found.error && `This trace does not match its evidence: ${found.error}`);
     alarm.hidden = !found.error;
+    unfinished = found.status === "pending" || "unfinished" in (found.faults ?? {});
     return found;
   }
 
@@ -94,7 +131,10 @@ export async function tracePage(main, signal, id) {
     } catch (error) {
       if (signal.aborted) return;
       fill(mark, badge("warn", icon("shield"), "Could not verify"));
-      fill(proof, failure(error, () => open(node)));
+      fill(
+        proof,
+        failure(error, () => open(node)),
+      );
     }
   }
 }
@@ -105,17 +145,29 @@ function heading(trace, path, mark) {
     "div.page-head",
     h(
       "div.row",
-      h("h1", h("a.muted", { href: "/traces" }, "Traces"), h("span.muted", " / "), trace.trace_id.slice(0, 8)),
+      h(
+        "h1",
+        h("a.muted", { href: "/traces" }, "Traces"),
+        h("span.muted", " / "),
+        trace.trace_id.slice(0, 8),
+      ),
       copyButton("Copy the trace's id", trace.trace_id),
       mark,
-      trace.steps[0]?.flags.includes("imported") && badge("plain", { title: "Recorded after the fact, so nothing was blocked." }, "Imported"),
+      trace.steps[0]?.flags.includes("imported") &&
+        badge("plain", { title: "Recorded after the fact, so nothing was blocked." }, "Imported"),
     ),
-    h("div.row", save("", "Trust file", "/trust"), save("", "Report", `${path}/report`), save(".primary", "Proof", `${path}/proof`)),
+    h(
+      "div.row",
+      save("", "Trust file", "/trust"),
+      save("", "Report", `${path}/report`),
+      save(".primary", "Proof", `${path}/proof`),
+    ),
   );
 }
 
 function summary(trace, tree) {
-  const searchFor = (name, value) => value && h("a", { href: link("/traces", { [name]: value }), title: value }, value);
+  const searchFor = (name, value) =>
+    value && h("a", { href: link("/traces", { [name]: value }), title: value }, value);
   const pairs = [
     ["Started", time(trace.started)],
     ["Took", tree.timed && duration(tree.seconds)],
@@ -125,5 +177,8 @@ function summary(trace, tree) {
     ["Steps", number(trace.steps.length)],
     ["Violations", number(trace.steps.reduce((sum, step) => sum + step.violations.length, 0))],
   ];
-  return h("dl.trace-facts", pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd.clip", value))));
+  return h(
+    "dl.trace-facts",
+    pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd.clip", value))),
+  );
 }

@@ -18,12 +18,19 @@ function outcome(node) {
 }
 
 function matches(node, words) {
-  return [node.kind, node.tool, node.verdict, node.preview, ...node.violations].join(" ").toLowerCase().includes(words);
+  return [node.kind, node.tool, node.verdict, node.preview, ...node.violations]
+    .join(" ")
+    .toLowerCase()
+    .includes(words);
 }
 
 export function stepList(tree, signal, onSelect, onEnter) {
   const sheet = h("div", { role: "none" });
-  const element = h("div.steps", { tabindex: 0, role: "tree", "aria-label": "Steps", onscroll: draw, onkeydown }, sheet);
+  const element = h(
+    "div.steps",
+    { tabindex: 0, role: "tree", "aria-label": "Steps", onscroll: draw, onkeydown },
+    sheet,
+  );
   let [rows, nested, selected] = [[], true, null];
   const resized = new ResizeObserver(draw);
   resized.observe(element);
@@ -33,7 +40,10 @@ export function stepList(tree, signal, onSelect, onEnter) {
     const length = node.to - node.from;
     const left = `min(${percent(node.from - tree.first, tree.seconds)}, 100% - 3px)`;
     return [
-      h(`span.track${nested ? "" : ".long"}`, h(`i.${tone}`, { style: { left, width: percent(length, tree.seconds) } })),
+      h(
+        `span.track${nested ? "" : ".long"}`,
+        h(`i.${tone}`, { style: { left, width: percent(length, tree.seconds) } }),
+      ),
       h("span.when.number", nested ? length > 0 && duration(length) : duration(node.offset)),
     ];
   }
@@ -62,10 +72,17 @@ export function stepList(tree, signal, onSelect, onEnter) {
   }
 
   function draw() {
-    if (!rows.length) return fill(sheet, empty("search", "No step matches", "The filter reads names and the start of each text."));
+    if (!rows.length)
+      return fill(
+        sheet,
+        empty("search", "No step matches", "The filter reads names and the start of each text."),
+      );
     const first = Math.max(0, Math.floor(element.scrollTop / ROW) - SPARE_ROWS);
     const count = Math.ceil(element.clientHeight / ROW) + 2 * SPARE_ROWS;
-    fill(sheet, rows.slice(first, first + count).map((node, index) => row(node, first + index)));
+    fill(
+      sheet,
+      rows.slice(first, first + count).map((node, index) => row(node, first + index)),
+    );
   }
 
   function setRows(nodes) {
@@ -119,7 +136,10 @@ export function stepList(tree, signal, onSelect, onEnter) {
 
   function arrange(view, filter) {
     nested = view === "tree" && !filter;
-    const flat = () => tree.nodes.filter((node) => matches(node, filter.toLowerCase())).sort((a, b) => (tree.timed ? a.offset - b.offset : 0));
+    const flat = () =>
+      tree.nodes
+        .filter((node) => matches(node, filter.toLowerCase()))
+        .sort((a, b) => (tree.timed ? a.offset - b.offset : 0));
     setRows(nested ? unfolded(tree.roots) : flat());
     reveal();
   }

@@ -16,7 +16,12 @@ export function verificationBadge({ status, level, meaning, pending, faults = {}
 }
 
 function chainLink(tone, title, ...children) {
-  return h(`li.${tone}`, icon({ good: "done", bad: "broken" }[tone] ?? "circle"), h("strong", title), children);
+  return h(
+    `li.${tone}`,
+    icon({ good: "done", bad: "broken" }[tone] ?? "circle"),
+    h("strong", title),
+    children,
+  );
 }
 
 function hash(label, value) {
@@ -24,20 +29,41 @@ function hash(label, value) {
 }
 
 function inclusion(hashes) {
-  return hashes.length > 0 && h("details", h("summary", `Inclusion proof, ${counted(hashes.length, "hash", "hashes")}`), h("pre.code", hashes.join("\n")));
+  return (
+    hashes.length > 0 &&
+    h(
+      "details",
+      h("summary", `Inclusion proof, ${counted(hashes.length, "hash", "hashes")}`),
+      h("pre.code", hashes.join("\n")),
+    )
+  );
 }
 
 function anchorLink({ anchor, kind, time, reference, meaning }) {
-  return chainLink("good", `Anchored at ${anchor}${time ? `, ${moment(time)}` : ""}`, reference && hash(kind, reference), h("p.muted", meaning));
+  return chainLink(
+    "good",
+    `Anchored at ${anchor}${time ? `, ${moment(time)}` : ""}`,
+    reference && hash(kind, reference),
+    h("p.muted", meaning),
+  );
 }
 
 export function proofChain(found, step) {
   const own = hash("Hash", step.hash);
-  if (found.status === "failed") return h("ol.chain", chainLink("bad", "The trace does not verify", h("p.wrap", found.error), own));
-  if (!found.step) return h("ol.chain", chainLink("wait", "Not yet sealed", h("p.muted", "A trace is sealed when it ends or goes idle."), own));
-  if (found.step.hash !== step.hash) return h("ol.chain", chainLink("bad", "The step changed while it was read", own));
+  if (found.status === "failed")
+    return h("ol.chain", chainLink("bad", "The trace does not verify", h("p.wrap", found.error), own));
+  if (!found.step)
+    return h(
+      "ol.chain",
+      chainLink("wait", "Not yet sealed", h("p.muted", "A trace is sealed when it ends or goes idle."), own),
+    );
+  if (found.step.hash !== step.hash)
+    return h("ol.chain", chainLink("bad", "The step changed while it was read", own));
   const { seal, log, checkpoint, anchors } = found;
-  const verdict = { recomputed: "Its verdict was recomputed from the policy.", "not recomputable": "Its verdict cannot be recomputed: an input is masked, erased or elsewhere." };
+  const verdict = {
+    recomputed: "Its verdict was recomputed from the policy.",
+    "not recomputable": "Its verdict cannot be recomputed: an input is masked, erased or elsewhere.",
+  };
   return h(
     "ol.chain",
     chainLink("good", "Signed by an enrolled writer", own, h("p.muted", verdict[found.step.verdict])),
@@ -52,8 +78,14 @@ export function proofChain(found, step) {
       "good",
       `In the log as entry ${number(log.index)}, ${moment(seal.logged)}`,
       inclusion(log.proof),
-      h("details", h("summary", `Signed checkpoint of ${counted(checkpoint.size, "entry", "entries")}`), h("pre.code", checkpoint.note)),
+      h(
+        "details",
+        h("summary", `Signed checkpoint of ${counted(checkpoint.size, "entry", "entries")}`),
+        h("pre.code", checkpoint.note),
+      ),
     ),
-    anchors.length ? anchors.map(anchorLink) : chainLink("plain", "Not anchored", h("p.muted", found.meaning)),
+    anchors.length
+      ? anchors.map(anchorLink)
+      : chainLink("plain", "Not anchored", h("p.muted", found.meaning)),
   );
 }

@@ -32,8 +32,16 @@ export function kindIcon(step) {
 }
 
 export function buildTree(steps) {
-  const nodes = steps.map((step) => ({ ...step, children: [], from: step.offset, to: step.offset, open: true }));
-  const calls = new Map(nodes.filter((node) => node.kind === "action" && node.call).map((node) => [node.call, node]));
+  const nodes = steps.map((step) => ({
+    ...step,
+    children: [],
+    from: step.offset,
+    to: step.offset,
+    open: true,
+  }));
+  const calls = new Map(
+    nodes.filter((node) => node.kind === "action" && node.call).map((node) => [node.call, node]),
+  );
   const roots = [];
   let turn = null;
   for (const node of nodes) {
@@ -53,7 +61,13 @@ export function buildTree(steps) {
     }
     [first, last] = [Math.min(first, node.offset), Math.max(last, node.offset)];
   }
-  return { nodes, roots, first, seconds: last - first, timed: !nodes.some((node) => node.flags.includes("untimed")) };
+  return {
+    nodes,
+    roots,
+    first,
+    seconds: last - first,
+    timed: !nodes.some((node) => node.flags.includes("untimed")),
+  };
 }
 
 export function unfolded(nodes) {
