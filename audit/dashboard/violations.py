@@ -112,9 +112,10 @@ def _page(
 def _add_context(store: Store, rows: list[dict[str, Any]]) -> None:
     """The start of the step's own content, and of the user and context that its writer declared."""
     found = store.select(
-        f"SELECT trace_id, seq, hex(writer), kind, toValidUTF8(left(content, {CONTEXT_BYTES})) FROM event_rows"
-        " WHERE (started, trace_id) IN (SELECT toDateTime64(max(started), 6, 'UTC'), trace_id FROM trace_rows"
-        " WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id) AND (kind = 'start' OR notEmpty(findings))",
+        f"SELECT trace_id, seq, hex(writer), kind, toValidUTF8(left(content, {CONTEXT_BYTES}))"
+        " FROM event_rows WHERE (started, trace_id) IN (SELECT toDateTime64(max(started), 6, 'UTC'), trace_id"
+        " FROM trace_rows WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id)"
+        " AND (kind = 'start' OR notEmpty(findings))",
         ids=list({row["trace_id"] for row in rows}),
     )
     steps = {(trace_id, seq): (writer, text) for trace_id, seq, writer, _, text in found}
