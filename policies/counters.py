@@ -12,12 +12,13 @@ from execproof.policies.expressions import Expression
 from execproof.policies.fields import is_number
 from execproof.policies.models import DURATION, CounterForm
 from execproof.policies.scope import Scope
-from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, to_decimal
+from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, is_sensitive, to_decimal
 
 SECOND = 1_000_000
 DAY = 86_400 * SECOND
 KEEP_IDLE = 90 * DAY  # a trace's or session's totals and history are dropped after this long unchanged
 _UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
+_SHORTER_THAN_A_CARD = 10**11
 _LARGEST = Decimal(10) ** 18
 
 
@@ -30,6 +31,7 @@ def duration_of(text: str) -> int:
 class Counter:
     def __init__(self, form: CounterForm, target: Expression, add: Expression, per: list[Expression]) -> None:
         self.form, self.target, self.add, self.per = form, target, add, per
+        self.expressions = (target, add, *per)
         self.name, self.window = form.name, form.window
         self.rolling = duration_of(form.window)
         self.keep = 3 * DAY if form.window == "day" else self.rolling + KEEP_IDLE
@@ -58,11 +60,13 @@ class Counter:
 
     def amount(self, scope: Scope) -> Decimal:
         value = _exact_value(self.add, scope)
-        if type(value) is int and 0 <= value < 10**18:
-            return Decimal(value)
+        if type(value) in (int, float) and 0 < value < _SHORTER_THAN_A_CARD:
+            return Decimal(repr(value))
         if is_number(value):
             amount = to_decimal(value)
             if amount.is_finite() and 0 <= amount < _LARGEST and _fits(amount):
+                if amount >= _SHORTER_THAN_A_CARD and is_sensitive(value):
+                    raise Doubt(f"the counter {self.name} cannot add what looks like a card number")
                 return amount.copy_abs()
         raise Doubt(f"the counter {self.name} needs {self.add.source} to be a number from 0 to 10^18")
 

@@ -36,7 +36,14 @@ _ENDS = r"\s*(?:$|&&|\|\||[)?:,\]]|//)"
 _COMPARED = re.compile(
     rf"\s*(?:[=!]=\s*(?P<one>{_LITERAL})|in\s*\[(?P<many>(?:\s*{_LITERAL}\s*,?)++)\s*\]){_ENDS}"
 )
-_PATTERN = re.compile(rf"\.matches\s*\(\s*({_STRING})\s*\)")
+_ENDED = re.compile(_ENDS)
+_EQUALITY = re.compile(rf"{_STRING}|([=!]=|\bin\b)")
+_NUMERAL = re.compile(rf"{_STRING}|{_NAME}|(\.?\d[\w.]*(?:(?<=[eE])[-+]\d+)?)")
+_LITERAL_CALL = re.compile(rf"{_STRING}|\b(matches|duration|timestamp|get[A-Z]\w+)\s*\(\s*({_STRING})\s*\)")
+_EXPECTED = {
+    "duration": "write hours, minutes or seconds, such as '720h' for 30 days",
+    "timestamp": "write a time with its offset, such as '2030-01-31T00:00:00Z'",
+}
 _TOOLS = re.compile(rf"action\.name\s*(?:==\s*{_PLAIN}|in\s*\[(?:\s*{_PLAIN}\s*,)*\s*{_PLAIN}\s*,?\s*\])")
 _MACROS = ("all", "exists", "exists_one", "filter", "map")
 _SCOPED = ("pii", "host", "tables", "attempted", "succeeded")
@@ -56,6 +63,8 @@ class Expression:
         self.code = code  # with a variable in the place of each field
         self.fields = tuple(dict.fromkeys(fields))
         self.scoped = scoped  # whether it calls a function that needs the Scope
+        self.strict = False  # whether it tests the equality of values whose types are unknown
+        self.tests_types = False  # it calls type(), whose values a strict comparison cannot take
         self.tools: frozenset[str] | None = None  # set if it only tests the tool's name against a list
         self.history: list[tuple[str, str | None, str | None]] = []  # fact, span, tool; None if computed
         self._program: Any = None
@@ -64,7 +73,9 @@ class Expression:
     def joined(cls, template: str, *parts: "Expression") -> "Expression":
         fields = [field for part in parts for field in part.fields]
         code = template.format(*[f"({part.code})" for part in parts])
-        return cls("", code, fields, any(part.scoped for part in parts))
+        whole = cls("", code, fields, any(part.scoped for part in parts))
+        whole.strict = any(part.strict for part in parts)
+        return whole
 
     def evaluate(self, scope: Scope) -> Any:
         """The value, or a Doubt. A field in doubt is left unbound, so that `true || x` is still true."""
@@ -75,12 +86,12 @@ class Expression:
                     values[field.variable] = field.read(scope)
                 except Doubt as doubt:
                     scope.doubts[field.variable] = doubt.with_traceback(None)
-        if self.scoped:
+        if self.scoped or self.strict:
             runtime.running.scope = scope
         scope.trouble = None
         try:
             if self._program is None:
-                self._program = runtime.compile_program(self.code)
+                self._program = runtime.compile_program(self.code, self.strict)
             outcome = self._program.eval(None, values)
             value = outcome.value()
             if type(value) is not str or outcome.type() != _ERROR:
@@ -138,6 +149,8 @@ class Compiler:
         expression.code = _TOKEN.sub(lambda token: self._rewrite(token, expression, stage), source)
         if only_tools:
             expression.tools = frozenset(name[1:-1] for name in re.findall(_PLAIN, source))
+        elif not expression.tests_types:
+            expression.strict = _compares_unknown_types(expression)
         return expression
 
     def _rewrite(self, token: re.Match[str], expression: Expression, stage: str) -> str:
@@ -154,6 +167,7 @@ class Compiler:
             before = token[0][: token.start("path") - token.start()]
             return before + self._field(token["path"], _compared_type(token), expression, stage)
         expression.scoped |= token["function"] in _SCOPED
+        expression.tests_types |= token["function"] == "type"
         if token["function"] in ("attempted", "succeeded"):
             expression.history.append(_history_call(token))
         return "_double" if token["function"] == "double" else token[0]
@@ -179,7 +193,7 @@ class Compiler:
 
 def _check(source: str, boolean: bool) -> None:
     try:
-        kind = runtime.result_type(source)
+        kind = _result_type(source)
     except ValueError as error:
         if unknown := re.match(r"undeclared reference to '(\w+)", str(error)):
             hint = suggest(unknown[1], [*runtime.ROOTS, *_SCOPED])
@@ -187,19 +201,51 @@ def _check(source: str, boolean: bool) -> None:
         raise
     if boolean and kind not in ("BOOL", "DYN"):
         raise ValueError(f"the expression must be true or false, but its type is {kind.lower()}")
-    for pattern in _PATTERN.findall(source):
-        complaint = runtime.compile_program(f"''.matches({pattern})").eval().value()
-        if isinstance(complaint, str):
-            raise ValueError(complaint.removeprefix("INVALID_ARGUMENT: "))
+    for function, literal in _LITERAL_CALL.findall(source):
+        if function:
+            _check_literal(function, literal)
+
+
+def _result_type(source: str) -> str:
+    try:
+        return runtime.result_type(source)
+    except ValueError as error:
+        if not re.search("int, double|double, int", str(error)):
+            raise
+    # The checker cannot be taught to mix numbers in `==` and `? :`, so it is not told their types.
+    return runtime.result_type(
+        _NUMERAL.sub(lambda token: f"dyn({token[1]})" if token[1] else token[0], source)
+    )
+
+
+def _check_literal(function: str, literal: str) -> None:
+    """A bad pattern, duration, time or timezone would otherwise put every call in doubt."""
+    receiver = "" if function in _EXPECTED else "''." if function == "matches" else "timestamp(0)."
+    complaint = runtime.compile_program(f"{receiver}{function}({literal})").eval().value()
+    if isinstance(complaint, str):
+        hint = _EXPECTED.get(function, "name a timezone, such as 'Europe/Paris' or '+08:00'")
+        problem = complaint.removeprefix("INVALID_ARGUMENT: ") if function == "matches" else hint
+        raise ValueError(f"{function}({literal[:80]}): {problem}")
+
+
+def _compares_unknown_types(expression: Expression) -> bool:
+    """Checking types inside CEL is slow, so it is spared where fields check them or functions fix them."""
+    uses = {field.variable: field.use for field in expression.fields}
+    code = re.sub(r"\b(?:host|tables|size)\(_\d+\)", "", expression.code)
+    read = [uses.get(token[0]) for token in _NUMERAL.finditer(code)]
+    tests = sum(bool(operator) for operator in _EQUALITY.findall(code))
+    return "value" in read and tests > sum(use in ("text", "number", "boolean") for use in read)
 
 
 def _compared_type(token: re.Match[str]) -> str:
     """The type of the literals that a field is directly compared with for equality, else "value"."""
     literals = []
-    if after := _COMPARED.match(token.string, token.end()):
+    if token["left"]:
+        literals = [token["left"]] if _ENDED.match(token.string, token.end()) else []
+    elif after := _COMPARED.match(token.string, token.end()):
         literals = re.findall(_LITERAL, after["one"] or after["many"])
-    elif token["left"] and re.compile(_ENDS).match(token.string, token.end()):
-        literals = [token["left"]]
+    if token.string[max(0, token.start() - 200) : token.start()].rstrip()[-1:] not in "([,?:&|":
+        return "value"  # as in `a > b == false`, the operand is more than this
     types = {"text" if text[-1] in "'\"" else "boolean" if text[0] in "tf" else "number" for text in literals}
     return types.pop() if len(types) == 1 else "value"
 

@@ -109,6 +109,12 @@ class Plan:
             for fact, span, name in expression.history
             if span == "session" and name is not None
         ]
+        voters = [policy for policy, _ in self.inline if policy.votes]
+        parts = [part for policy in voters for part in policy.expressions]
+        parts += [part for counter, _ in self.counters if counter.enforced for part in counter.expressions]
+        self.reads_params = any(policy.form.opa for policy in voters) or any(
+            field.path[:2] == ("action", "params") for part in parts for field in part.fields
+        )
         self.all_good, self.unjoined = _join(self.inline)
 
     def policies(self) -> list[Policy]:
@@ -122,7 +128,8 @@ def _join(entries: list[Entry]) -> tuple[Expression | None, list[Entry]]:
     parts, rest, size = [], [], 0
     for policy, targeted in entries:
         size += sum(len(expression.code) + 8 for expression in policy.expressions)
-        if policy.effect == ALLOW or policy.dated or policy.form.opa or size > _MAX_JOINED_CHARS:
+        apart = policy.dated or policy.form.opa or any(part.tests_types for part in policy.expressions)
+        if policy.effect == ALLOW or apart or size > _MAX_JOINED_CHARS:
             rest.append((policy, targeted))
             continue
         good = " && ".join(["{}"] * len(policy.conditions)) or "false"

@@ -2,7 +2,8 @@
 
 CEL adds doubles in binary and will not mix them with integers, and the binding cannot replace a
 standard overload. So the arithmetic operators are renamed in the parsed expression, and the new
-names are implemented here.
+names are implemented here. So are `==`, `!=` and `in` where an operand's type is unknown: CEL calls
+values of different types unequal, which would let 7 pass a deny list that holds '7'.
 """
 
 import operator
@@ -22,10 +23,16 @@ T = cel.Type
 ROOTS = ("action", "agent", "context", "now", "result", "session", "text", "trace", "usage")
 NOW = "_now"
 
+_JSON_TYPES = [T.STRING, T.LIST, T.MAP, T.INT, T.DOUBLE, T.BOOL, T.NULL]
 _MIXED = ([T.INT, T.DOUBLE], [T.DOUBLE, T.INT])
-_RENAMED = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
-# Field 2 (`function`) of a cel.expr.Expr.Call, three bytes long, followed by field 3 (`args`).
-_OPERATOR = re.compile(rb"\x12\x03_([-+*/])_(?=\x1a)")
+# A new name is as long as the old one, so that no length in the serialized expression changes.
+_ARITHMETIC = {b"_+_": b"add", b"_-_": b"sub", b"_*_": b"mul", b"_/_": b"div", b"_%_": b"mod"}
+_EQUALITY = {b"_==_": b"_eq_", b"_!=_": b"_ne_", b"@in": b"_in"}
+# Field 2 (`function`) of a cel.expr.Expr.Call, followed by field 3 (`args`). A macro's own additions
+# to its accumulator are left to CEL, or `map` and `filter` would convert the list at every item.
+_OPERATOR = re.compile(
+    rb"(?s)(?:(?<=\x12\x03)(?:_[-+*/%]_|@in)|(?<=\x12\x04)_[=!]=_)(?=\x1a)(?!.{7,9}@result)"
+)
 
 running = threading.local()  # `.scope` is the Scope of this thread's evaluation
 
@@ -93,11 +100,7 @@ def _functions(pii_takes: list[Any]) -> list[Any]:
     return declared
 
 
-def _divide_integers(left: int, right: int) -> int:
-    return int(EXACT.divide_int(left, right))  # towards zero, as CEL does
-
-
-def _arithmetic(name: str, whole: Callable[..., int], exact: Callable[..., Any], *others: Any) -> Any:
+def _arithmetic(name: str, whole: Callable[..., Any], exact: Callable[..., Any], *others: Any) -> Any:
     def integers(left: int, right: int) -> Any:
         return to_cel(whole(left, right))
 
@@ -106,10 +109,33 @@ def _arithmetic(name: str, whole: Callable[..., int], exact: Callable[..., Any],
 
     return _declare(
         name,
-        (integers, T.INT, [T.INT, T.INT]),
+        (integers, T.DYN, [T.INT, T.INT]),
         *[(decimals, T.DOUBLE, pair) for pair in ([T.DOUBLE, T.DOUBLE], *_MIXED)],
         *[(whole, returns, takes) for returns, *takes in others],
     )
+
+
+def _kind(value: Any) -> type:
+    return float if type(value) is int else type(value)
+
+
+def _is_member(scope: Scope, value: Any, items: Any) -> bool:
+    alike = [item for item in items if _kind(item) is _kind(value)]
+    if not alike and value is not None and any(item is not None for item in items):
+        raise Doubt("values of different types are compared")
+    return value in alike
+
+
+def _equality() -> list[Any]:
+    kinds = [*_JSON_TYPES, T.UINT, T.BYTES, T.TIMESTAMP, T.DURATION]
+    pairs = [[left, right] for left in kinds for right in kinds]
+    equal = _scoped("==", lambda scope, left, right: _is_member(scope, left, [right]))
+    member = _scoped("in", _is_member)
+    return [
+        _declare("_eq_", *[(equal, T.BOOL, pair) for pair in pairs]),
+        _declare("_ne_", *[(lambda *values: not equal(*values), T.BOOL, pair) for pair in pairs]),
+        _declare("_in", *[(member, T.BOOL, [kind, items]) for kind in kinds for items in (T.LIST, T.MAP)]),
+    ]
 
 
 def _finite_double(value: Any) -> Any:
@@ -135,27 +161,28 @@ def _checker() -> Any:
     variables = dict.fromkeys(ROOTS, T.DYN) | {"now": T.TIMESTAMP, "agent": T.STRING, "text": T.STRING}
     mixed = [
         _declare(f"_{symbol}_", *[(None, returns, pair) for pair in _MIXED])
-        for symbols, returns in ((_RENAMED, T.DOUBLE), (("<", "<=", ">", ">="), T.BOOL))
+        for symbols, returns in (("+-*/%", T.DOUBLE), (("<", "<=", ">", ">="), T.BOOL))
         for symbol in symbols
     ]
     return _new_env(variables, _functions([T.DYN]), cel.CelExtension("mixed", mixed))
 
 
 @cache
-def _evaluator() -> Any:
+def _evaluator(strict: bool) -> Any:
     stamp, span = T.TIMESTAMP, T.DURATION
-    sums = [(kind, kind, kind) for kind in (T.STRING, T.LIST, span)]
+    sums = [(kind, kind, kind) for kind in (T.STRING, T.BYTES, T.LIST, span)]
     arithmetic = [
         _arithmetic("add", operator.add, EXACT.add, *sums, (stamp, stamp, span), (stamp, span, stamp)),
         _arithmetic(
             "sub", operator.sub, EXACT.subtract, (span,) * 3, (stamp, stamp, span), (span, stamp, stamp)
         ),
         _arithmetic("mul", operator.mul, EXACT.multiply),
-        _arithmetic("div", _divide_integers, EXACT.divide),
+        # Not CEL's integer division: an agent that sends 3 rather than 3.0 must not round a ratio to zero.
+        _arithmetic("div", EXACT.divide, EXACT.divide),
+        _arithmetic("mod", EXACT.remainder, EXACT.remainder),
         _declare("_double", *[(_finite_double, T.DOUBLE, [kind]) for kind in (T.STRING, T.INT, T.DOUBLE)]),
     ]
-    any_value = [T.STRING, T.LIST, T.MAP, T.INT, T.DOUBLE, T.BOOL, T.NULL]
-    return _new_env({NOW: stamp}, _functions(any_value) + arithmetic)
+    return _new_env({NOW: stamp}, _functions(_JSON_TYPES) + arithmetic + (_equality() if strict else []))
 
 
 def result_type(source: str) -> str:
@@ -168,10 +195,11 @@ def result_type(source: str) -> str:
         raise ValueError(complaint.partition("\nERROR")[0]) from None
 
 
-def compile_program(code: str) -> Any:
-    env = _evaluator()
+def compile_program(code: str, strict: bool = False) -> Any:
+    """With `strict`, it is an error to compare values of different types, other than with null."""
+    env = _evaluator(strict)
     program = env.compile(code, disable_check=True)
-    if not any(symbol in code for symbol in _RENAMED):
+    if not strict and not any(symbol in code for symbol in "+-*/%"):
         return program
-    renamed = _OPERATOR.sub(lambda m: b"\x12\x03" + _RENAMED[m[1].decode()].encode(), program.serialize())
-    return env.deserialize(renamed)
+    names = _ARITHMETIC | _EQUALITY if strict else _ARITHMETIC
+    return env.deserialize(_OPERATOR.sub(lambda old: names.get(old[0], old[0]), program.serialize()))

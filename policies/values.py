@@ -32,9 +32,9 @@ def to_double(exact: Decimal) -> float:
     text = str(exact)
     if len(text) <= 15 and text.lstrip("-").replace(".", "").isdigit():
         return float(text)
-    if not exact.is_finite() or not -330 < exact.adjusted() < 308:
+    if not exact.is_finite() or not -330 < exact.adjusted() < 309:
         raise Doubt("is not a finite number")
-    nearest = float(exact)
+    nearest: float = to_cel(float(exact))
     printed = Decimal(repr(nearest))
     if printed != exact and float(f"{nearest:.15g}") == nearest:
         return math.nextafter(nearest, math.inf if exact > printed else -math.inf)
@@ -76,3 +76,10 @@ def holds_any(value: Any, placeholders: tuple[str, ...]) -> bool:
     if isinstance(value, dict):
         return holds_any([*value, *value.values()], placeholders)
     return isinstance(value, list) and any(holds_any(item, placeholders) for item in value)
+
+
+def is_sensitive(value: Any) -> bool:
+    """Whether masking would hide it. Such a value cannot go into a verdict's record, which is not masked."""
+    from execproof.policies.functions.detect import kinds_in
+
+    return bool(kinds_in(value, ("card", "secret")))

@@ -3,6 +3,7 @@ from decimal import Decimal
 import pytest
 from policy_helpers import ALLOW_ALL, call, decide, deny_unless, engine_of
 
+from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
 
 NAN, INFINITY = float("nan"), float("inf")
@@ -23,7 +24,22 @@ def passes(condition, x):
         ("!(X > 500)", [5], [..., None, "5", True, [5], NAN, -INFINITY, Decimal("NaN"), Decimal("1e-99999")]),
         ("!(double(X) > 500.0)", ["5", 5], ["nan", "-inf", "five"]),
         ("!(10 / X < 0)", [1, 0.5], [0, 0.0]),
-        ("X / 2 == -3 && X % 2 == -1", [-7], [-7.0]),
+        ("X / 2 == -3.5 && int(X / 2) == -3 && X % 2 == -1", [-7, -7.0], [-6]),
+        ("X / 4 <= 0.5", [1, 2], [3, 3.0]),
+        ("X * 100 % 1 == 0", [10.25, 3], [10.255]),
+        ("[1, 2][X / 2] == 2", [2], [3]),
+        ("X <= (size('a') == 1.0 ? 1000 : 500.5)", [600], [1001]),
+        ("X > 1", [1.7976931348623157e308, Decimal("1.7976931348623157e308")], [Decimal("1.8e308")]),
+        ("X != context.user.id", ["u2", None], ["u1", ["u1"], 7]),
+        ("!(X in [context.user.id])", ["u2"], ["u1", ["u1"], 7]),
+        ("!(X in {'7': 1})", ["8"], ["7", 7]),
+        ("X.all(to, to != 'x')", [["y", None]], [["x"], [["x"]]]),
+        ("X[0] != 1", [[2], [1.5]], [[1], [1.0], ["1"], [True]]),
+        ("'x' in X == false", [["y"], [], [None], {"y": 1}], [["x"], [["x"]], "x"]),
+        ("X > 2 == false", [1], [3]),
+        ("type(X) in [int, double] && type(X) != string && X != null && [X] != []", [1, 0.5], ["1", None]),
+        ("X.filter(i, i.n > 0).size() + 1 == 3001", [[{"n": 1}] * 3000], [[]]),
+        ("X.exists_one(n, n + 1 == 2)", [[1, 2]], [[1, 1.0]]),
         ("size(X) + 0.5 > 2 && size(X) < 2.5", ["ab"], ["a", "abc"]),
         ("X + 1 > 0", [1], [2**63 - 1]),
         ("X != 'admin'", ["user", None], ["admin", ["admin"], 7, ..., UNREAD]),
@@ -85,3 +101,16 @@ def test_a_caller_cannot_supply_a_counter(condition):
     step = call(context={"user": {"id": "u1", "spent": 0}})
     decide(engine, step)
     assert decide(engine, step).blocked
+
+
+@pytest.mark.parametrize(
+    ("condition", "hint"),
+    [
+        ("now - timestamp(action.params.at) < duration('30d')", "720h"),
+        ("now > timestamp('2030-01-01')", "with its offset"),
+        ("now.getHours('Europe/Pari') < 18", "name a timezone"),
+    ],
+)
+def test_a_literal_that_could_never_be_evaluated_is_refused_on_loading(condition, hint):
+    with pytest.raises(InputError, match=rf":\d+: .*{hint}"):
+        engine_of(deny_unless(condition))
