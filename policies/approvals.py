@@ -18,6 +18,7 @@ from typing import Any, Final
 import msgspec
 
 from execproof.policies.counters import DAY, SECOND
+from execproof.policies.functions.detect import find
 from execproof.policies.state.base import State
 from execproof.policies.step import Step, user_id_of
 from execproof.schemas.errors import InputError, Unavailable
@@ -54,6 +55,7 @@ class Approval(msgspec.Struct, frozen=True):
     callers: tuple[str, ...]  # keyed hashes of the names that may not approve it
     requested: int  # microseconds since 1970
     deadline: int  # for an answer; once approved, for its use
+    owner: str = ""  # a keyed hash of the user whose erasure removes it
     approver: str = ""
     decided: int = 0
     note: str = ""
@@ -61,7 +63,7 @@ class Approval(msgspec.Struct, frozen=True):
     def summary(self) -> dict[str, Any]:
         """What an approver needs, with times as datetimes."""
         shown = msgspec.structs.asdict(self)
-        del shown["fingerprint"], shown["callers"]
+        del shown["fingerprint"], shown["callers"], shown["owner"]
         times = ("requested", "deadline", "decided")
         return shown | {name: to_datetime(shown[name]) if shown[name] else None for name in times}
 
@@ -79,6 +81,12 @@ def _now() -> int:
     return time.time_ns() // 1000
 
 
+def _masked(text: str) -> str:
+    for start, end, kinds in reversed(find(text, ("card", "secret"))):
+        text = f"{text[:start]}[masked {'+'.join(sorted(kinds))}]{text[end:]}"
+    return text
+
+
 class Approvals:
     """Methods raise Unavailable when the store is down, except the two that wait."""
 
@@ -93,8 +101,12 @@ class Approvals:
         reason: str,
         seconds: float,
         request_id: str | None = None,
+        bound: str = "",
     ) -> Approval:
-        """Queue a call. The step's real arguments are not stored; `shown` is their masked form."""
+        """Queue a call. The step's real arguments are not stored; `shown` is their masked form.
+
+        `bound` stands for what the arguments hold beyond the step's snapshot of them.
+        """
         if request_id is not None and not re.fullmatch(r"[0-9a-z_-]{1,64}", request_id):
             raise ApprovalRefused("an approval's id is 1 to 64 lower-case letters, digits, '-' or '_'")
         user_id, now = user_id_of(step.context), self._clock()
@@ -106,15 +118,16 @@ class Approvals:
             tool=step.tool,
             params=shown,
             agent=step.agent,
-            user_id=user_id,
-            session=step.session or "",
+            user_id=_masked(user_id),
+            session=_masked(step.session or ""),
             trace_id=step.trace_id,
             policy_ids=tuple(policy_ids),
             reason=reason,
-            fingerprint=self._fingerprint(step),
+            fingerprint=self._fingerprint(step, bound),
             callers=tuple(self._person(str(name)) for name in names if name),
             requested=now,
             deadline=now + int(seconds * SECOND),
+            owner=self._state.owner(user_id),
         )
         if not self._swap(None, approval):
             raise ApprovalRefused(f"approval {approval.id} was already requested")
@@ -145,11 +158,11 @@ class Approvals:
             if approval.status not in (PENDING, APPROVED) or self._swap(stored, expired):
                 return
 
-    def use(self, approval_id: str, step: Step) -> Approval:
+    def use(self, approval_id: str, step: Step, bound: str = "") -> Approval:
         """Spend an approval on the call that it was given for. Raises ApprovalRefused."""
         while True:
             stored, approval = self._load(approval_id)
-            if not self.covers(approval, step):
+            if not self.covers(approval, step, bound):
                 raise ApprovalRefused(f"approval {approval.id} is for another call or other arguments")
             if approval.status != APPROVED:
                 raise ApprovalRefused(f"approval {approval.id} is {approval.status}")
@@ -157,8 +170,8 @@ class Approvals:
             if self._swap(stored, used):
                 return used
 
-    def covers(self, approval: Approval, step: Step) -> bool:
-        return hmac.compare_digest(approval.fingerprint, self._fingerprint(step))
+    def covers(self, approval: Approval, step: Step, bound: str = "") -> bool:
+        return hmac.compare_digest(approval.fingerprint, self._fingerprint(step, bound))
 
     def wait(self, approval: Approval) -> Approval:
         """Block until it is answered or expires. A store that is down is asked until the deadline."""
@@ -198,7 +211,7 @@ class Approvals:
             now = self._clock()
             deadline = now + approval.deadline - approval.requested
             answered = msgspec.structs.replace(
-                approval, status=status, approver=approver, decided=now, note=note, deadline=deadline
+                approval, status=status, approver=approver, decided=now, note=_masked(note), deadline=deadline
             )
             if self._swap(stored, answered):
                 return answered
@@ -215,15 +228,13 @@ class Approvals:
         return msgspec.structs.replace(approval, status=EXPIRED) if late else approval
 
     def _swap(self, stored: bytes | None, new: Approval) -> bool:
-        owner = self._state.owner(new.user_id)
-        return self._state.swap_approval(new.id, stored, to_json(new), owner, new.deadline + KEEP)
+        return self._state.swap_approval(new.id, stored, to_json(new), new.owner, new.deadline + KEEP)
 
-    def _fingerprint(self, step: Step) -> str:
+    def _fingerprint(self, step: Step, bound: str) -> str:
         # The standard encoder keeps NaN, infinity and null apart.
         params = json.dumps(step.params, sort_keys=True, default=lambda number: {"\0decimal": str(number)})
-        return self._state.key(
-            "call", step.tool, sha256(params.encode()).hexdigest(), step.agent, user_id_of(step.context)
-        )
+        digest = sha256(params.encode()).hexdigest()
+        return self._state.key("call", step.tool, digest, bound, step.agent, user_id_of(step.context))
 
     def _person(self, name: str) -> str:
         return self._state.key("person", unicodedata.normalize("NFKC", name).strip().casefold())

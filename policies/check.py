@@ -59,6 +59,8 @@ def _unreachable(policies: PolicySet, policy: Policy, tools: set[str] | frozense
         return "a condition is never true"
     if policy.effect != ALLOW and not policy.form.opa and constants.count(True) == len(policy.conditions) > 0:
         return "its conditions are always true"
+    if policy.effect == ALLOW and policy.form.stage != ACTION_STAGE and policies.combine == "deny_overrides":
+        return "only calls need an ALLOW; a DENY with these conditions would withhold what fails them"
     if policy.form.stage != ACTION_STAGE or not policy.votes or tools is None:
         return None
     reason = None

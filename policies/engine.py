@@ -16,7 +16,7 @@ from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.state.base import State
 from execproof.policies.step import ACTION_STAGE, BY_STORE, BY_WRITER, NO, UNANSWERED, Count, Record, Step
-from execproof.policies.values import Doubt, Unknown
+from execproof.policies.values import Doubt, Unknown, is_sensitive
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import ALLOW, DENY
 from execproof.schemas.settings import Settings
@@ -35,6 +35,7 @@ class Decision(msgspec.Struct, gc=False):
     message: str = ""  # fit to hand to the model
     action_id: str = ""
     held: Sequence[Held] = ()
+    reads_params: bool = False  # whether other arguments could have had another verdict
 
 
 class LiveScope(Scope):
@@ -43,6 +44,8 @@ class LiveScope(Scope):
     engine: "Engine"
 
     def history(self, fact: str, span: str, tool: str) -> bool:
+        if tool not in self.engine.policies.history_tools and is_sensitive(tool):
+            raise Doubt(f"{fact}() needs the name of a tool")
         if self.facts is None:
             self.facts = {}
         name = f"{fact}:{span}:{tool}"
@@ -120,12 +123,14 @@ class Engine:
             spans_to_note(policies, step, "attempted") if self._history and step.stage == ACTION_STAGE else ()
         )
         if plan.counters or spans:
-            return self._decide_and_count(plan, step, spans, action_id, enforce, approved)
-        if plan.permits and not (plan.inline or plan.audited_sessions or approved):
+            decision = self._decide_and_count(plan, step, spans, action_id, enforce, approved)
+        elif plan.permits and not (plan.inline or plan.audited_sessions or approved):
             return self._plain
-        scope = self._scope(step, plan)
-        judgement = judge(policies, plan, scope, None, approved)
-        return self._decision(judgement, scope, enforce, approved)
+        else:
+            scope = self._scope(step, plan)
+            decision = self._decision(judge(policies, plan, scope, None, approved), scope, enforce, approved)
+        decision.reads_params = enforce and (approved or (plan.reads_params and not policies.shadow))
+        return decision
 
     def undo(self, decision: Decision) -> None:
         """Give back what a decision added, when its call could not be recorded and will not run."""

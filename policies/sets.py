@@ -66,6 +66,7 @@ class PolicySet:
 
         policies = list(self.policies.values())
         self.session_history = any(span != "trace" for _, span, _ in calls(policies))
+        self.history_tools = {tool for _, _, tool in calls(policies)}
         inline = calls([policy for policy in policies if policy.form.mode != "audit"])
         self.trace_history = {(fact, tool) for fact, _, tool in inline}  # a tool of None is any tool
         self.history_enforced = bool(calls([policy for policy in policies if policy.votes]))

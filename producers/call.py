@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from execproof.policies.functions.unread import UNREAD
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, Step
+from execproof.policies.values import is_sensitive
 from execproof.producers.capture import capture
 from execproof.producers.content import encode
-from execproof.producers.refusals import UNRECORDED, Denied
+from execproof.producers.refusals import ARGUMENTS_CHANGED, UNRECORDED, Denied
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import (
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from execproof.policies.engine import Decision, Engine
 
 Level = Literal["digest", "full", "critical"]
+
+_IMMUTABLE = frozenset((str, int, float, bool, type(None)))
 
 log = logging.getLogger("execproof")
 
@@ -56,8 +59,8 @@ class Call:
     """Returned by `Guard.begin` once the tool may run. End it with `finish` or `fail`."""
 
     __slots__ = (
-        "_decision", "_detail", "_ended", "_engine", "_now", "_params", "_writer",
-        "id", "options", "params", "step", "tool", "trace",
+        "_decision", "_detail", "_ended", "_engine", "_now", "_writer",
+        "arguments", "id", "options", "params", "step", "tool", "trace",
     )  # fmt: skip
 
     step: Step
@@ -67,11 +70,11 @@ class Call:
     def __init__(
         self, trace: Trace, tool: str, params: Any, options: ToolOptions, call_id: str | None
     ) -> None:
-        self.trace, self.tool, self.options, self._params = trace, tool, options, params
+        self.trace, self.tool, self.options, self.arguments = trace, tool, options, params
         try:
             self._writer = trace.hold()
         except OSError as error:
-            raise self._unrecorded(error) from error
+            raise self.unrecorded(error) from error
         self._ended = False
         self.id = next(self._writer.ids)
         self._detail: dict[str, Any] = {"id": self.id}
@@ -93,7 +96,7 @@ class Call:
 
     def snapshot(self) -> Any:
         """The arguments as they are now."""
-        return capture(self._params)
+        return capture(self.arguments)
 
     def decide(self, params: Any, approval_id: str | None = None) -> None:
         trace = self.trace
@@ -111,7 +114,7 @@ class Call:
         try:
             trace.guard.announce(engine)
         except OSError as error:
-            raise self._unrecorded(error) from error
+            raise self.unrecorded(error) from error
         self._decision = engine.decide(step, self.id, trace.enforce, approval_id is not None)
         self._detail["policy"] = self._decision.record
 
@@ -127,10 +130,20 @@ class Call:
         except Exception as error:
             if self._engine and decision:
                 self._engine.undo(decision)
-            raise self._unrecorded(error) from error
+            raise self.unrecorded(error) from error
         if decision and blocked:
             raise Denied(f"{decision.message} {refusal}".rstrip(), decision.policy_ids, self.trace.id)
         writer.attempted.add(self.tool)
+        if decision and decision.reads_params and self._has_changed():
+            message = f"The call to {self.tool} was denied, because its arguments changed after the verdict."
+            self.fail(message)
+            raise Denied(message, (ARGUMENTS_CHANGED,), self.trace.id)
+
+    def _has_changed(self) -> bool:
+        """Another thread may have run while the decision waited for a store, for OPA or for the disk."""
+        arguments = self.arguments
+        flat = type(arguments) is dict and _IMMUTABLE.issuperset(map(type, arguments.values()))
+        return not (flat and arguments == self.params) and to_json(self.snapshot()) != to_json(self.params)
 
     def finish(self, result: Any, *, failed: bool = False) -> None:
         """Record what the tool returned. Raises `Denied` if the caller must not see it."""
@@ -141,11 +154,16 @@ class Call:
             finally:
                 self.release()
 
-    def fail(self, error: BaseException | str) -> None:
-        """Record that the tool raised."""
+    def fail(self, error: BaseException | str, yielded: Any = None) -> None:
+        """Record that the tool raised, with what it had already handed over."""
         if not self._ended:
             try:
-                self._observe(capture(_describe(error)), ok=False, returned=False)
+                text = _describe(error)
+                self._observe(
+                    capture({"yielded": yielded, "error": text} if yielded else text),
+                    ok=False,
+                    returned=False,
+                )
             finally:
                 self.release()
 
@@ -184,21 +202,25 @@ class Call:
     def _estimate(self) -> Any:
         cost = self.options.cost
         try:
-            estimate = capture(cost(self._params) if callable(cost) else cost)
-            if type(estimate) in (int, float, Decimal) and math.isfinite(estimate):
+            estimate = capture(cost(self.arguments) if callable(cost) else cost)
+            if (
+                type(estimate) in (int, float, Decimal)
+                and math.isfinite(estimate)
+                and not is_sensitive(estimate)
+            ):
                 return estimate
-        except Exception:
-            log.exception("the cost of %s could not be estimated", self.tool)
+        except Exception as error:  # its text is not logged, since it may quote an argument
+            log.error("the cost of %s could not be estimated: %s", self.tool, type(error).__name__)
         return {UNREAD: "the cost could not be estimated"}  # doubt, which a budget denies
 
     def _is_failure(self, result: Any) -> bool:
         try:
             return bool(self.options.failed and self.options.failed(result))
-        except Exception:  # calling it a failure would give back what a limit has counted
-            log.exception("could not tell whether %s failed, so it counts as a success", self.tool)
+        except Exception as error:  # calling it a failure would give back what a limit has counted
+            log.error("`failed` raised %s, so %s counts as a success", type(error).__name__, self.tool)
             return False
 
-    def _unrecorded(self, error: Exception) -> Denied:
+    def unrecorded(self, error: Exception) -> Denied:
         log.error("a call to %s is refused because it cannot be recorded: %r", self.tool, error)
         message = f"The call to {self.tool} was denied, because it could not be recorded."
         return Denied(message, (UNRECORDED,), self.trace.id)

@@ -168,7 +168,7 @@ class Guard:
             _resumed.reset(token)
 
     def flush(self, timeout: float = 30) -> bool:
-        """Make all events visible to readers now. False if Kafka is set and does not have them yet."""
+        """Make all events visible to readers now. False if some are not yet signed, or not yet in Kafka."""
         return self.recorder.flush(timeout)
 
     @cached_property

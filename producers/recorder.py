@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from execproof.schemas.events import POLICY
@@ -48,8 +49,8 @@ class Recorder:
     def _reset(self) -> None:
         self.writer = SpoolWriter(self._settings.home / "spool", self._key, self._wake)
         self.announced: set[str] = set()
-        self._unsigned = threading.Event()
-        self._starting = threading.Lock()
+        self._wakes: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, safe in a signal handler
+        self._starting = threading.RLock()
         self._signer: threading.Thread | None = None
         self._shipper: Shipper | None = None
         self._exiting = False
@@ -64,7 +65,8 @@ class Recorder:
 
     def flush(self, timeout: float) -> bool:
         """Sign all events. With Kafka, wait until it has them, and say whether it does."""
-        self.writer.sign()
+        if not self.writer.sign():
+            return False
         shipper = self._started_shipper()
         return shipper.flush(timeout) if shipper else True
 
@@ -82,7 +84,8 @@ class Recorder:
             shipper.close()
 
     def _wake(self) -> None:
-        self._unsigned.set()
+        if self._wakes.empty():
+            self._wakes.put(True)
         if self._signer is None and not self._exiting:
             self._signer = threading.Thread(target=self._sign_forever, name="execproof-signer", daemon=True)
             try:
@@ -104,9 +107,10 @@ class Recorder:
 
     def _sign_forever(self) -> None:
         next_housekeeping = 0.0
-        while self._unsigned.wait() and not self._exiting:
+        while self._wakes.get() and not self._exiting:
             time.sleep(SIGN_SECONDS)
-            self._unsigned.clear()
+            while not self._wakes.empty():
+                self._wakes.get()
             try:
                 if time.monotonic() >= next_housekeeping:
                     next_housekeeping = time.monotonic() + _HOUSEKEEPING_SECONDS
@@ -116,7 +120,7 @@ class Recorder:
                     shipper.wake()
             except Exception as error:
                 self._warn(f"cannot sign or ship events, which stay in the spool: {error}")
-                self._unsigned.set()
+                self._wakes.put(True)
 
     def _keep_house(self) -> None:
         self.writer.key = self._key = self._keyring.writer_key()  # it may have been rotated

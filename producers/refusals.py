@@ -2,6 +2,7 @@
 
 from typing import Any
 
+ARGUMENTS_CHANGED = "execproof.arguments_changed"
 UNRECORDED = "execproof.unrecorded"
 
 

@@ -4,13 +4,15 @@ import functools
 import inspect
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from execproof.policies.functions.unread import UNREAD
 from execproof.producers.call import Call, ToolOptions, checked_name
 from execproof.producers.capture import MAX_CHARS, capture
+from execproof.producers.trace import active
+from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
 
 if TYPE_CHECKING:
@@ -19,15 +21,17 @@ if TYPE_CHECKING:
 Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
 
 
-def binder(function: Callable[..., Any]) -> Binder:
+def binder(function: Callable[..., Any], static: bool = False) -> Binder:
     """Arguments by name, with defaults, without `self` or `cls`, and with `**kwargs` spread out.
 
-    A missing argument is left for policy to deny, or else for the function to refuse.
+    A missing or unknown argument is left for policy to deny, or else for the function to refuse.
     """
     signature = inspect.signature(function)
     parameters = list(signature.parameters.values())
     names = [parameter.name for parameter in parameters]
-    receiver = names[0] if names[:1] in (["self"], ["cls"]) else None
+    in_class = "." in getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
+    is_method = in_class and not (static or inspect.ismethod(function))
+    receiver = names[0] if is_method and names[:1] in (["self"], ["cls"]) else None
     spread = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
     if spread:
         names.pop()
@@ -39,13 +43,19 @@ def binder(function: Callable[..., Any]) -> Binder:
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         # Signature.bind costs as much as the rest of the decision, so it is kept for the unusual.
         params = dict(zip(names, args), **kwargs) if args else kwargs.copy()  # noqa: B905
-        if len(args) <= positional and len(params) == len(args) + len(kwargs) and (spread or known >= params.keys()):
+        if (
+            len(args) <= positional
+            and len(params) == len(args) + len(kwargs)
+            and (spread or known >= params.keys())
+        ):
             for name in defaults:
                 params.setdefault(name, defaults[name])
         else:
-            bound = signature.bind_partial(*args, **kwargs)
+            # A decorator below this one may take keywords that the signature does not show.
+            unlisted = {} if spread else {name: kwargs[name] for name in kwargs if name not in known}
+            bound = signature.bind_partial(*args, **{n: kwargs[n] for n in kwargs if n not in unlisted})
             bound.apply_defaults()
-            params = bound.arguments
+            params = bound.arguments | unlisted
             if spread and not params[spread].keys() & (params.keys() - {spread}):
                 params |= params.pop(spread)
         if receiver:
@@ -55,12 +65,17 @@ def binder(function: Callable[..., Any]) -> Binder:
     return bind
 
 
-def guarded(guard: "Guard", function: Any, name: str | None, options: ToolOptions) -> Any:
+def guarded(
+    guard: "Guard", function: Any, name: str | None, options: ToolOptions, static: bool = False
+) -> Any:
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(guarded(guard, function.__func__, name, options))
+        inner = guarded(guard, function.__func__, name, options, isinstance(function, staticmethod))
+        return type(function)(inner)
+    if not callable(function):
+        raise InputError(f"guard.tool takes a function, not {type(function).__name__}; give a name as name=")
     named = getattr(function, "func", function) if isinstance(function, functools.partial) else function
     tool = checked_name(name or getattr(named, "__name__", type(named).__name__), "a tool")
-    bind = binder(function)
+    bind = binder(function, static)
 
     # Coroutines and generators are decided when they start to run, on the arguments as they are then.
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -87,11 +102,15 @@ def guarded(guard: "Guard", function: Any, name: str | None, options: ToolOption
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         call = guard.admit(tool, bind(args, kwargs), options)
+        token = active.set(call.trace) if active.get() is None else None  # as _Inside does, at less cost
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
             call.fail(error)
             raise
+        finally:
+            if token:
+                active.reset(token)
         if type(result) in _LAZY:
             return _follow(call, result)
         call.finish(result)
@@ -108,9 +127,26 @@ def guarded(guard: "Guard", function: Any, name: str | None, options: ToolOption
     return functools.wraps(function)(wrapper)
 
 
+class _Inside:
+    """While a tool that was called outside any trace runs, the tools that it calls join its trace."""
+
+    def __init__(self, call: Call) -> None:
+        self._trace = call.trace if active.get() is None else None
+
+    def __enter__(self) -> None:
+        self._token = active.set(self._trace) if self._trace else None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._token:
+            self._trace = active.get()  # a generator may yield inside a trace of its own
+            with suppress(ValueError):  # the garbage collector closes it in another context
+                active.reset(self._token)
+
+
 async def _await(call: Call, start: Callable[[], Awaitable[Any]]) -> Any:
     try:
-        result = await start()
+        with _Inside(call):
+            result = await start()
     except BaseException as error:
         call.fail(error)
         raise
@@ -147,12 +183,17 @@ class _Stream:
             self.held.append(item)
         return self.held is None or self._size <= MAX_CHARS
 
-    def finish(self, returned: Any = None) -> None:
-        items: Any = self._snapshots
+    def _items(self) -> Any:
+        items = self._snapshots
         if self._size > MAX_CHARS:
-            items.append({UNREAD: f"a stream of over {MAX_CHARS:,} characters"})
-        elif items and all(type(item) is str for item in items):
-            items = "".join(items)
+            return [*items, {UNREAD: f"a stream of over {MAX_CHARS:,} characters"}]
+        return "".join(items) if items and all(type(item) is str for item in items) else items
+
+    def fail(self, error: BaseException) -> None:
+        self._call.fail(error, self._items() if self.held is None else None)
+
+    def finish(self, returned: Any = None) -> None:
+        items = self._items()
         self._call.finish(items if returned is None else {"yielded": items, "returned": returned})
         if self.held is not None and self._size > MAX_CHARS:
             raise OverflowError(f"{self._call.tool} yielded more than a result policy can judge")
@@ -160,12 +201,16 @@ class _Stream:
 
 def relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generator[Any, Any, Any]:
     """Run a generator as the body of an admitted call."""
-    stream, returned = _Stream(call), None
+    stream, inside, returned = _Stream(call), _Inside(call), None
     try:
         with closing(start()) as items:
             resume: Any = items.send
             value = None
-            while stream.add(item := resume(value)):
+            while True:
+                with inside:
+                    item = resume(value)
+                if not stream.add(item):
+                    break
                 if stream.held is None:
                     try:
                         resume, value = items.send, (yield item)
@@ -177,7 +222,7 @@ def relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generato
         stream.finish()
         raise
     except BaseException as error:
-        call.fail(error)
+        stream.fail(error)
         raise
     stream.finish(returned)
     for item in stream.held or ():
@@ -186,12 +231,16 @@ def relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generato
 
 
 async def arelay(call: Call, start: Callable[[], AsyncGenerator[Any, Any]]) -> AsyncGenerator[Any, Any]:
-    stream = _Stream(call)
+    stream, inside = _Stream(call), _Inside(call)
     try:
         async with aclosing(start()) as items:
             resume: Any = items.asend
             value = None
-            while stream.add(item := await resume(value)):
+            while True:
+                with inside:
+                    item = await resume(value)
+                if not stream.add(item):
+                    break
                 if stream.held is None:
                     try:
                         resume, value = items.asend, (yield item)
@@ -203,7 +252,7 @@ async def arelay(call: Call, start: Callable[[], AsyncGenerator[Any, Any]]) -> A
         stream.finish()
         raise
     except BaseException as error:
-        call.fail(error)
+        stream.fail(error)
         raise
     stream.finish()
     for item in stream.held or ():

@@ -99,7 +99,9 @@ class Trace:
         self.session: str | None = None if session is None else capture(str(session))
         self.context: dict[str, Any] = capture(dict(context)) if context else {}
         if user is not None:
-            self.context["user"] = capture({"id": user} if isinstance(user, str | int) else user)
+            self.context["user"] = found if type(found := capture(user)) is dict else {"id": found}
+        elif self.context.get("user") is None:  # the record cannot tell a null user from none
+            self.context.pop("user", None)
         self._writer: Writer | None = None
         self._opened: list[Writer] = []
         self._tokens: list[Token[Trace | None]] = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from execproof.policies.approvals import APPROVED, PENDING, REJECTED, Approval, ApprovalRefused, Approvals
 from execproof.policies.engine import Decision
+from execproof.producers.binding import Binding
 from execproof.producers.call import Call
 from execproof.producers.content import encode
 from execproof.producers.masking import mask
@@ -30,16 +31,27 @@ class Wait:
             else:
                 self.approval = self._request(str(resumed_id) if resumed_id else None)
         except ApprovalRefused as refusal:
-            call.admit(f"Its approval cannot be taken up: {refusal}.")
+            call.admit(f"It cannot be approved: {refusal}.")
         except Unavailable:
             call.admit("The approval queue is out of reach.")
+
+    def _bound(self) -> str:
+        try:
+            binding = Binding(self._call.arguments, self._call.id)
+        except ValueError as error:
+            raise ApprovalRefused(str(error)) from None
+        if binding.local and not self._call.options.wait:
+            raise ApprovalRefused(
+                f"an argument holds a {binding.local}, which a later call cannot be held to"
+            )
+        return binding.digest
 
     def _request(self, request_id: str | None) -> Approval:
         call, decision = self._call, self._decision
         shown = from_json(mask(call.params)[0])
         seconds = call.trace.guard.approval_seconds
         approval = self._approvals.request(
-            call.step, shown, decision.policy_ids, decision.message, seconds, request_id
+            call.step, shown, decision.policy_ids, decision.message, seconds, request_id, self._bound()
         )
         detail: dict[str, Any] = {"id": call.id, "policy": decision.record}
         params = (
@@ -54,7 +66,7 @@ class Wait:
 
     def _resume(self, approval_id: str) -> Approval:
         approval = self._approvals.get(approval_id)
-        if not self._approvals.covers(approval, self._call.step):
+        if not self._approvals.covers(approval, self._call.step, self._bound()):
             raise ApprovalRefused(f"approval {approval.id} is for another call or other arguments")
         return approval
 
@@ -80,7 +92,7 @@ class Wait:
             step, judged = call.step, call.step.params
             try:
                 step.params = params
-                self._approvals.use(approval.id, step)
+                self._approvals.use(approval.id, step, self._bound())
             except (ApprovalRefused, Unavailable) as error:
                 self.withdraw()
                 evidence["status"] = "unusable"
@@ -88,7 +100,10 @@ class Wait:
                 refusal = f"The approval cannot be used: {reason}."
             finally:
                 step.params = judged
-        call.trace.note(APPROVAL, evidence, {"id": call.id})
+        try:
+            call.trace.note(APPROVAL, evidence, {"id": call.id})
+        except Unavailable as error:
+            raise call.unrecorded(error) from error
         if not refusal:
             call.decide(params, approval.id)
         call.admit(refusal)

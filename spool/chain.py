@@ -54,10 +54,6 @@ class Chain:
         self.position += 1
         return event
 
-    def retract(self, event: Event) -> None:
-        """Forget the last event, which could not be written."""
-        self.head, self.position = event.previous, event.position
-
 
 def into_runs(events: Iterable[Event]) -> list[list[Event]]:
     """Group events by writer, in order, starting a new run at a gap or at the size limit."""

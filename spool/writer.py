@@ -26,8 +26,8 @@ class SpoolWriter:
         self._folder = folder
         self.key = key
         self._on_first_unsigned = on_first_unsigned
-        self.lock = threading.RLock()
-        self._signing = threading.Lock()
+        self.lock: Any = threading.RLock()
+        self._signing: Any = threading.RLock()
         self._appending = False
         self._file: int | None = None
         self._size = 0
@@ -48,25 +48,32 @@ class SpoolWriter:
         detail: bytes,
         content: bytes,
     ) -> int:
-        """Return the event's position. After an OSError the chain and the file are as before."""
+        """Return the event's position. If it raises, the chain and the file are as before."""
         with self.lock:
             if self._appending:  # a finalizer or signal handler has interrupted this very method
                 raise BlockingIOError(errno.EAGAIN, "this thread is already writing an event")
             if self._deferred:
                 self._write_deferred()
-            self._appending = True
+            if self._file is None:
+                self._open()
+            if not self._unsigned:
+                self._on_first_unsigned()
+            # A signal handler, as for Ctrl-C or a timeout, can raise between any two of these lines.
+            before = None
             try:
+                self._appending = True
+                before = chain.head, chain.position, self._size, len(self._unsigned)
                 event = chain.extend(time, kind, tool, verdict, flags, detail, content)
-                try:
-                    self._write(frames.frame(frames.EVENT, event), flags & CRITICAL)
-                except OSError:
-                    chain.retract(event)
-                    raise
+                self._write(frames.frame(frames.EVENT, event), flags & CRITICAL)
                 self._unsigned.append(event)
+            except BaseException:
+                if before:
+                    chain.head, chain.position, size, count = before
+                    del self._unsigned[count:]
+                    self._cut(size)
+                raise
             finally:
                 self._appending = False
-            if len(self._unsigned) == 1:
-                self._on_first_unsigned()
         return event.position
 
     def defer(self, *event: Any) -> None:
@@ -92,8 +99,13 @@ class SpoolWriter:
                 self._preamble += runs
         self._on_first_unsigned()
 
-    def sign(self, *, close: bool = False) -> None:
-        """Sign all that was appended. A full segment is closed, so no run spans two of them."""
+    def sign(self, *, close: bool = False) -> bool:
+        """Sign all that was appended. A full segment is closed, so no run spans two of them.
+
+        False in a signal handler or finalizer that has interrupted this writer: waiting would never end.
+        """
+        if self.lock._is_owned() or self._signing._is_owned():
+            return False
         with self._signing:
             self._sign_unsigned()
             if close or self._size > SEGMENT_BYTES:
@@ -101,6 +113,7 @@ class SpoolWriter:
                     self._sign_unsigned()
                     if not self._unsigned:
                         self.abandon()
+        return True
 
     def abandon(self) -> None:
         """Let go of the segment. A forked child calls this, since the segment is its parent's."""
@@ -130,17 +143,21 @@ class SpoolWriter:
     def _write(self, data: bytes, sync: int = 0) -> None:
         file = self._open() if self._file is None else self._file
         before = self._size
-        self._size += len(data)
         try:
+            self._size += len(data)
             written = os.write(file, data)
             while written < len(data):
                 written += os.write(file, data[written:])
             if sync:
                 self._sync(file)
-        except OSError:
-            self._size = before
-            os.ftruncate(file, before)
+        except BaseException:
+            self._cut(before)
             raise
+
+    def _cut(self, size: int) -> None:
+        self._size = size
+        if self._file is not None:
+            os.ftruncate(self._file, size)
 
     def _sync(self, file: int) -> None:
         os.fsync(file)
@@ -163,9 +180,9 @@ class SpoolWriter:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft))
             # Named only once it is locked, or a reader would take it for a dead writer's.
             draft.rename(self._folder / (name + frames.SUFFIX))
-        except OSError:
+        except BaseException:
             os.close(file)
-            draft.unlink()
+            draft.unlink(missing_ok=True)
             raise
         self._file, self._size, self._name_synced = file, len(start), False
         return file

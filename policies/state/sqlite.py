@@ -51,6 +51,7 @@ class SqliteState(State):
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._secret = b""
+        self._busy = False
         self._commits = 0
         self._swept = os.urandom(16).hex()  # the key after which the next sweep starts
         with _lock:
@@ -58,7 +59,10 @@ class SqliteState(State):
 
     def _use(self, work: Callable[..., Result], *arguments: Any) -> Result:
         with _lock:
+            if self._busy:  # a signal handler or finalizer would end the transaction that it interrupted
+                raise Unavailable("this thread is already using the state store")
             try:
+                self._busy = True
                 connection = self._connection or self._connect()
                 try:
                     return work(connection, *arguments)
@@ -68,6 +72,8 @@ class SqliteState(State):
             except (sqlite3.Error, OSError) as error:
                 self.close()
                 raise Unavailable(f"the state store {self.path} cannot be used: {error}") from None
+            finally:
+                self._busy = False
 
     def _connect(self) -> sqlite3.Connection:
         # SQLite does not wait for a lock while it changes the journal mode, so openers take turns.

@@ -1,18 +1,24 @@
 """Approvals through a real Guard, on both stores."""
 
 import asyncio
+import io
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import pytest
 from policy_helpers import ALLOW_ALL, CARD, EXAMPLES, Evidence, attempt, deny_unless, guard_of
+from pydantic import BaseModel, SecretStr
 from services.processes import wait_until
 from typer.testing import CliRunner
 
 from execproof import ApprovalPending, Denied, Guard
 from execproof.commands.approvals import app
 from execproof.policies.approvals import Approvals
+from execproof.policies.state import open_state
 from execproof.producers.waiting import NewRequest
+from execproof.schemas.settings import load_settings
 
 VIP = {"id": "u1", "level": "vip"}
 WAITS = "large_refunds_wait"
@@ -188,3 +194,60 @@ def test_approvers_hear_of_a_request_if_the_policy_says_so(home):
     with pytest.raises(ApprovalPending):
         guard.tool(lambda: None, wait=False)()
     assert Evidence(guard).findings() == [("ask", False)]
+
+
+class Payee:
+    def __init__(self, account):
+        self._account, self.itself = account, self
+
+
+@dataclass
+class Debit:
+    amount: int
+    account: str = field(default="a", repr=False)
+
+
+class Credit(Debit):
+    pass
+
+
+class Login(BaseModel):
+    token: SecretStr
+    scopes: set[str] = {"read", "write"}
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: Payee("a"), Payee("b")),
+        (lambda: SecretStr("a"), SecretStr("b")),
+        (lambda: Login(token="a"), Login(token="b")),
+        (lambda: Debit(5), Debit(5, "b")),
+        (lambda: Debit(5), Credit(5)),
+        (lambda: io.BytesIO(b"a"), io.BytesIO(b"b")),
+        (lambda: b"\xff", "\\xff"),
+    ],
+)
+def test_an_approval_binds_what_the_snapshot_does_not_show(home, make, other):
+    desk = Desk(open_state(load_settings()))
+    approval_id = desk.park(items=[make()])
+    desk.queue.approve(approval_id, "risk-desk")
+    with desk.guard.resume(approval_id):
+        with pytest.raises(Denied, match="other arguments"):
+            desk.refund(items=[other])
+        desk.refund(items=[make()])
+    assert desk.ran == [900]
+
+
+def test_an_object_with_no_readable_state_is_bound_by_its_identity(desk, background):
+    with pytest.raises(Denied, match="holds a lock"):
+        desk.refund(items=[threading.Lock()], wait=False)
+    for swapped in (False, True):
+        items = [threading.Lock()]
+        running = background(desk.refund, items=items)
+        asked = desk.waiting()
+        if swapped:
+            items[0] = threading.Lock()
+        desk.queue.approve(asked.id, "risk-desk")
+        assert isinstance(running.exception(), Denied) == swapped
+    assert desk.ran == [900]
