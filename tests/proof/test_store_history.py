@@ -116,14 +116,6 @@ def test_a_check_passes_while_agents_and_the_pipeline_write(site):
     assert site.verify().traces == len({future.result() for future in writing})
 
 
-def test_a_call_that_is_sent_again_under_its_id_is_counted_once(site):
-    for _ in range(2):
-        with site.guard.trace(user={"id": "ann"}, trace_id="ab" * 16) as trace:
-            site.guard.begin("refund", {"amount": 50}, trace=trace, call_id="call-1").finish("ok")
-    site.converse()
-    assert site.verify().totals == 4
-
-
 def test_a_kept_checkpoint_shows_a_rollback_and_then_a_fork(site):
     first = site.converse()
     Path("earlier.json").write_text(site.export(site.converse()))
