@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -87,8 +88,9 @@ def erase_user(store: Store, user_id: str) -> Erased:
     settings = store.settings
     if not user_id:
         raise InputError("the user's id is empty")
-    with closing(open_state(settings)) as state:
-        state_items = state.forget(user_id)  # first: it needs the id, which `finish_erasures` lacks
+    state_items = _forget(settings, user_id)  # first: it needs the id, which `finish_erasures` lacks
+    if (audited := settings.home / "gateway" / "counters.db").exists():  # the OTLP receiver's own
+        state_items += _forget(replace(settings, state=str(audited)), user_id)
     _empty_spool(settings)
     subject, logged = Keyring(settings.home).pseudonym(user_id), set[str]()
     # Until workers have read the tombstone, they can store more of the user's traces.
@@ -180,6 +182,11 @@ class Retention:
             except (ExecproofError, OSError) as error:
                 log.error("retention: %s", error)
                 pause = min(pause, 60)
+
+
+def _forget(settings: Settings, user_id: str) -> int:
+    with closing(open_state(settings)) as state:
+        return state.forget(user_id)
 
 
 def _tombstones(store: Store) -> Tombstones:

@@ -28,7 +28,7 @@ from execproof.sinks.store import IDS_A_QUERY, Store, in_pages
 from execproof.streams.anchorer import anchor_for_export
 from execproof.streams.logged import GRACE_SECONDS, log_and_wait, wait_until
 
-MAX_PERIOD_EVENTS = 500_000
+MAX_PERIOD_EVENTS = 200_000
 
 log = logging.getLogger("execproof")
 
