@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from services.gateway import running_gateway
 from services.processes import wait_until
 
+from execproof.audit.erasure import erase_user
 from execproof.gateway import span_inbox
 from execproof.gateway.desk import Client
 from execproof.gateway.span_recorder import RESULT_SECONDS, SpanRecorder
@@ -23,6 +24,7 @@ from execproof.producers.importers.spans import read_spans
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import IMPORTED, hash_event
 from execproof.spool.writer import SpoolWriter
+from execproof.streams.access import open_store
 
 TRACE, BOT = "ab" * 16, Client("bot")
 ASKS = {"role": "assistant", "parts": [{"type": "tool_call", "id": "c", "name": "wipe", "arguments": {}}]}
@@ -178,3 +180,15 @@ def test_an_inbox_of_another_version_is_refused_by_name(guard):
     SpanRecorder(guard).inbox._db.execute("PRAGMA user_version = 9")
     with pytest.raises(InputError, match="version 9"):
         SpanRecorder(guard)
+
+
+def test_erasing_a_user_reaches_the_counters_of_audited_spans(guard):
+    recorder = SpanRecorder(guard)
+    refunds = [span(n, tool("refund", amount=400) | {"user.id": "u1"}, True) for n in (1, 2, 3)]
+    deliver(recorder, 0, *refunds[:2])
+    recorder.catch_up(10)
+    with open_store(guard.settings) as store:
+        erase_user(store, "u1")
+    deliver(recorder, 20, refunds[2])
+    recorder.catch_up(30)
+    assert [event.verdict for event in recorded(guard) if event.kind == "action"] == ["ALLOW"]
