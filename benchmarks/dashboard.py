@@ -150,6 +150,7 @@ def workload(store, get):
         "search: tool never called": lambda run: search([0], tool="no_such_tool"),
         "search: common text": lambda run: search([25], text="gift card"),
         "search: text in one old trace": lambda run: search([1], text=f"T{old[run]}X"),
+        "search: inside words, first reply": lambda run: get("/traces", text="zqz", inside_words=True),
         "trace: steps": lambda run: get(f"/traces/{copied[run][0]}"),
         "trace: one step, explained": lambda run: get("/traces/{}/steps/{}".format(*real[run])),
         "trace: verification": lambda run: verify(*real[run]),
@@ -158,6 +159,13 @@ def workload(store, get):
         "violations": lambda run: get("/violations"),
         "overview of 24 hours": lambda run: get("/overview", since=day),
     }
+
+
+def timed(ask, run):
+    """Milliseconds by the clock, and of this process's CPU, which holds client, server and store."""
+    clock, cpu = time.perf_counter(), time.process_time()
+    ask(run)
+    return (time.perf_counter() - clock) * 1000, (time.process_time() - cpu) * 1000
 
 
 def measure(home, shared, events):
@@ -170,13 +178,9 @@ def measure(home, shared, events):
         stored, medians = store.value("SELECT count() FROM event_rows"), {}
         with served(access) as get:
             for name, ask in workload(store, get).items():
-                times = []
-                for run in range(RUNS):
-                    began = time.perf_counter()
-                    ask(run)
-                    times.append(time.perf_counter() - began)
-                medians[name] = statistics.median(times) * 1000
-                print(f"{stored:,} events, {name}: {medians[name]:.0f} ms", file=sys.stderr)
+                times = [timed(ask, run) for run in range(RUNS)]
+                medians[name] = "{:,.0f} ({:,.0f})".format(*map(statistics.median, zip(*times, strict=True)))
+                print(f"{stored:,} events, {name}: {medians[name]}", file=sys.stderr)
     return stored, medians
 
 
@@ -189,10 +193,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute()
         results = [measure(folder / str(events), options.shared, events) for events in options.events]
-    print(f"| Median of {RUNS}, ms |", " | ".join(f"{stored:,} events" for stored, _ in results), "|")
+    print(
+        f"| Median of {RUNS}, ms (CPU ms) |", " | ".join(f"{stored:,} events" for stored, _ in results), "|"
+    )
     print("|---|" + "---:|" * len(results))
     for name in results[0][1]:
-        print(f"| {name} |", " | ".join(f"{medians[name]:,.0f}" for _, medians in results), "|")
+        print(f"| {name} |", " | ".join(medians[name] for _, medians in results), "|")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from execproof.audit.backtest import backtest
 from execproof.audit.dashboard import policy_files
-from execproof.audit.dashboard.context import Asked, Period, Reply, Shared, needs
+from execproof.audit.dashboard.context import Asked, Period, Reply, Shared, Term, needs
 from execproof.audit.dashboard.rules import Rule, rule_of, with_rule
 from execproof.audit.dashboard.sessions import Person
 from execproof.policies.check import review
@@ -41,6 +41,7 @@ class RuleChange(Asked):
 
 class Trial(Period):
     text: Text
+    agent: Term = ""
 
 
 class Save(Asked):
@@ -75,7 +76,7 @@ def save_file(shared: Shared, person: Annotated[Person, needs(EDITOR)], name: st
 def check_draft(draft: Draft) -> Response:
     found = _examine(draft.text)
     if draft.base is not None:
-        lines = difflib.unified_diff(draft.base.split("\n"), draft.text.split("\n"), lineterm="")
+        lines = difflib.unified_diff(_lines(draft.base), _lines(draft.text), lineterm="")
         found["diff"] = list(lines)[2:]
     return Reply(found)
 
@@ -107,12 +108,17 @@ def backtest_draft(shared: Shared, trial: Trial) -> Response:
                     policies,
                     since=trial.start,
                     until=trial.end,
+                    agent=trial.agent or None,
                     max_changes=LISTED_CHANGES,
                     progress=stop_if_late,
                 )
             )
     finally:
         shared.backtesting.release()
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n")
 
 
 def _examine(text: str) -> dict[str, Any]:

@@ -27,8 +27,9 @@ from execproof.schemas.findings import to_datetime
 from execproof.sinks.store import Store
 
 BUDGET_SECONDS = 0.15  # no further slice is begun after this
-SLICE_SECONDS = 0.15  # each slice is sized, from the speed of the last, to take this long at most
+SLICE_SECONDS = 0.15  # each slice is sized, from the speed of the last, to take about this long
 FIRST_SLICE = 16_000  # events
+LARGEST_SLICE = 16_000_000
 MAX_GROWTH = 32
 MAX_WORDS = 8  # that are looked up in the index; the whole text must match in any case
 EXCERPT = 160
@@ -48,7 +49,15 @@ class Search(Period):
     inside_words: bool = False
     violations: bool = False
     limit: int = Field(25, ge=1, le=200)
-    cursor: str = Field("", pattern=r"^(\d{1,16}-[0-9a-f]{0,32})?$")
+    cursor: str = Field("", pattern=r"^([0-9]{1,16}(-[0-9a-f]{32}|x[0-9]{1,8}))?$")
+
+    def place(self) -> tuple[tuple[int, str], int]:
+        """The start and id that results lie below, and the size of the next slice."""
+        if "x" in self.cursor:
+            moment, size = map(int, self.cursor.split("x"))
+            return (moment, ""), min(size, LARGEST_SLICE)
+        started, _, trace_id = self.cursor.partition("-")
+        return (int(started or self.end), trace_id), FIRST_SLICE
 
     def parameters(self) -> dict[str, str]:
         escaped = to_json(self.text).decode()[1:-1]  # as it stands in JSON content
@@ -85,34 +94,34 @@ def list_traces(shared: Shared, search: Annotated[Search, Query()]) -> Response:
 
 def find_traces(store: Store, search: Search) -> dict[str, Any]:
     began = time.monotonic()
-    started, _, trace_id = search.cursor.partition("-")
-    before = (int(started), trace_id) if search.cursor else (search.end, "")
+    before, size = search.place()
     end = min(search.end, before[0] + bool(before[1]))
-    marks, size = _marks(store, search.start, end), FIRST_SLICE
+    marks = _marks(store, search.start, end)
+    overhead = time.monotonic() - began  # about what any query costs
     hits: list[Hit] = []
     cursor = reached = None
     while end > search.start and cursor is None:
         start, asked = _slice_start(marks, size, end) or search.start, time.monotonic()
         hits += _matches(store, search, start, end, before, search.limit + 1 - len(hits))
         end, now = start, time.monotonic()
-        size = int(size * min(max(SLICE_SECONDS / (now - asked), 1), MAX_GROWTH))
+        reading = max(now - asked - overhead, SLICE_SECONDS / MAX_GROWTH)
+        size = min(max(int(size * SLICE_SECONDS / reading), FIRST_SLICE), LARGEST_SLICE)
         if len(hits) > search.limit:
             del hits[search.limit :]
             cursor = f"{hits[-1][0]}-{hits[-1][1]}"
         elif end > search.start and now - began > BUDGET_SECONDS:
-            cursor, reached = f"{end}-", to_datetime(end)
+            cursor, reached = f"{end}x{size}", to_datetime(end)
     return {"traces": _summaries(store, search, hits) if hits else [], "next": cursor, "searched_to": reached}
 
 
 def _marks(store: Store, start: int, end: int) -> Iterator[Sequence[int]]:
     """From the primary index, newest first: moments, and about how many events each stands for."""
-    yield from store.select(
+    sql = (
         "SELECT toUnixTimestamp64Micro(min(started)) AS first, sum(rows_in_granule)"
         f" FROM mergeTreeIndex('{store.name}', 'event_rows') WHERE {sql_between('started')}"
-        " GROUP BY part_name, intDiv(mark_number, 8) ORDER BY first DESC LIMIT 20000",
-        start=start,
-        end=end,
+        " GROUP BY part_name, intDiv(mark_number, 8) ORDER BY first DESC LIMIT 20000"
     )
+    return iter(store.select(sql, start=start, end=end))
 
 
 def _slice_start(marks: Iterator[Sequence[int]], size: int, end: int) -> int | None:
@@ -148,7 +157,7 @@ def _summaries(store: Store, search: Search, hits: Sequence[Hit]) -> list[dict[s
     excerpt = "''"
     if search.text:
         at = search.text_position()
-        excerpt = f"argMinIf(substringUTF8(content, greatest(1, {at} - 40), {EXCERPT}), seq, {at} > 0)"
+        excerpt = f"argMinIf(substringUTF8(content, greatest(1, {at} - 20), {EXCERPT}), seq, {at} > 0)"
         if search.text.isascii():  # then the position counts bytes
             excerpt = excerpt.replace("substringUTF8", "substring")
     columns = {

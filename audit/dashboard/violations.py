@@ -49,7 +49,7 @@ class Filter(Period):
 class Page(Filter):
     brief: bool = False  # without content and context, which makes polling cheap
     limit: int = Field(50, ge=1, le=1000)
-    cursor: str = Field("", pattern=r"^(\d{1,16}-[0-9a-f]{32})?$")
+    cursor: str = Field("", pattern=r"^([0-9]{1,16}-[0-9a-f]{32})?$")
 
 
 @router.get("/violations")

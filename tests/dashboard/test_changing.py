@@ -75,6 +75,7 @@ def test_a_backtest_reports_what_would_change_and_has_a_time_limit(site, monkeyp
     assert draft(site, "backtest", text=STRICTER).json()["newly_blocked"] == 1
     assert draft(site, "backtest", text=POLICIES).json()["newly_blocked"] == 0
     assert draft(site, "backtest", text=STRICTER, until="2001-01-01").json()["actions"] == 0
+    assert draft(site, "backtest", text=STRICTER, agent="another").json()["actions"] == 0
     monkeypatch.setattr(editor, "BACKTEST_SECONDS", 0)
     assert "shorter period" in draft(site, "backtest", text=STRICTER).json()["error"]
 

@@ -82,6 +82,7 @@ def test_pages_and_spent_budgets_skip_and_repeat_nothing(site, monkeypatch):
             for row in store.select("SELECT toUnixTimestamp64Micro(started) FROM traces ORDER BY 1 DESC")
         ]
     monkeypatch.setattr(search, "FIRST_SLICE", 1)
+    monkeypatch.setattr(search, "LARGEST_SLICE", 1)
     monkeypatch.setattr(search, "BUDGET_SECONDS", 0)
     assert found(site, limit=2) == everything
     monkeypatch.setattr(search, "_marks", lambda *_: iter([(start, 1) for start in starts]))

@@ -2,7 +2,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from manual import commands
+from typer.testing import CliRunner
 
+from execproof.commands.tokens import app
 from execproof.schemas.errors import InputError
 from execproof.schemas.tokens import Tokens
 
@@ -57,10 +60,15 @@ def test_an_unknown_version_is_refused_by_name(home):
         Tokens(home).find("x")
 
 
-def test_the_command(home, cli):
-    secret = cli("tokens", "create", "support-bot", "--role", "agent").stdout.strip()
-    assert Tokens(home).find(secret).roles == ("agent",)
-    listed = cli("tokens", "list").stdout
-    assert "support-bot" in listed and secret not in listed
-    cli("tokens", "revoke", "support-bot")
-    assert "no token named" in cli("tokens", "revoke", "support-bot", code=2).stderr
+def test_the_commands_of_the_manual(home):
+    def run(*arguments):
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    first, second, listed, _ = [
+        run(*words[1:]) for words in commands("docs/dashboard.md") if words[0] == "tokens"
+    ]
+    assert "risk-desk" in listed and first.strip() not in listed
+    assert Tokens(home).find(first.strip()) is None
+    assert Tokens(home).find(second.strip()).roles == ("approver", "editor")
+    with pytest.raises(InputError, match="no token named"):
+        run("revoke", "risk-desk")

@@ -12,6 +12,9 @@ export const RANGES = [
   ["all", "All time"],
 ];
 
+/** Stands for the time range in a list of filters. */
+export const PERIOD = {};
+
 export function rangeStart(range) {
   const hours = RANGES.find(([name]) => name === range)?.[2];
   return hours && new Date(Date.now() - hours * 3600_000).toISOString();
@@ -52,12 +55,14 @@ export function filterBar(filters, defaultRange, signal, onChange) {
       ".moment",
     ),
   );
+  const period = [
+    field("Time", select({ name: "range", value: range }, [...RANGES, ["custom", "Custom"]]), ".range"),
+    bounds,
+  ];
   const form = h(
     "form.filters",
     { role: "search", onsubmit: apply, onchange: apply },
-    filters.map((filter) => control(filter, query[filter.name])),
-    field("Time", select({ name: "range", value: range }, [...RANGES, ["custom", "Custom"]])),
-    bounds,
+    filters.map((filter) => (filter === PERIOD ? period : control(filter, query[filter.name]))),
     h("button", { hidden: true }),
   );
 

@@ -22,7 +22,9 @@ export function duration(seconds) {
   if (size < 0.01) return `${(seconds * 1000).toFixed(1)} ms`;
   if (size < 1) return `${Math.round(seconds * 1000)} ms`;
   if (size < 100) return `${seconds.toFixed(size < 10 ? 2 : 1)} s`;
-  return size < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+  const [count, large, small] =
+    size < 3600 ? [Math.round(size), "m", "s"] : [Math.round(size / 60), "h", "m"];
+  return `${seconds < 0 ? "-" : ""}${Math.floor(count / 60)}${large} ${count % 60}${small}`;
 }
 
 export function moment(time, { date = true, clock = true, seconds = true } = {}) {

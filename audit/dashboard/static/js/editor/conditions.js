@@ -63,11 +63,7 @@ export function conditionRow(condition, known, onRemove) {
   const value = h("input.mono", { name: "value", "aria-label": "Value", list: values.id, onfocus: adjust });
   const element = h(
     "div.condition",
-    field,
-    operator,
-    value,
-    type,
-    values,
+    h("div.row", field, operator, value, type, values),
     iconButton("cross", "Remove the condition", onRemove),
   );
   let touched = !condition.operator || !condition.values.length;

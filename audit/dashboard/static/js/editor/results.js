@@ -35,7 +35,13 @@ const CHANGES = [
     title: "Verdict",
     width: "260px",
     cell: (change) =>
-      h("div.row", verdictBadge(change.verdict_before), "→", verdictBadge(change.verdict_after)),
+      h(
+        "div.row",
+        verdictBadge(change.verdict_before),
+        change.verdict_after === change.verdict_before
+          ? h("span.muted", "as before")
+          : ["→", verdictBadge(change.verdict_after)],
+      ),
   },
   {
     title: "Because",

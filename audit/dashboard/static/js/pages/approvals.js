@@ -133,8 +133,11 @@ function approvalCard(call, onAnswer) {
       h(
         "div.card-foot",
         comment,
-        actionButton(".danger", [icon("cross"), "Reject"], answer("reject", "Rejected")),
-        actionButton(".primary", [icon("check"), "Approve"], answer("approve", "Approved")),
+        h(
+          "div.row.push",
+          actionButton(".danger", [icon("cross"), "Reject"], answer("reject", "Rejected")),
+          actionButton(".primary", [icon("check"), "Approve"], answer("approve", "Approved")),
+        ),
       ),
   );
 }

@@ -1,7 +1,7 @@
 import { get, link } from "../api.js";
 import { barChart, legend } from "../chart.js";
 import { fill, h, percent } from "../dom.js";
-import { filterBar } from "../filters.js";
+import { filterBar, PERIOD } from "../filters.js";
 import { counted, number, relative, sentence } from "../format.js";
 import { badge, card, empty, facts, pageHead, show, VERDICTS } from "../parts.js";
 import { newestOnly } from "../tasks.js";
@@ -23,7 +23,7 @@ const ANCHOR_TONES = { ok: "good", waiting: "plain", failing: "warn", alarm: "ba
 export function overviewPage(main, signal) {
   const body = h("div.stack.loose");
   const nextLoad = newestOnly(signal);
-  const filters = filterBar([], "24h", signal, load);
+  const filters = filterBar([PERIOD], "24h", signal, load);
   fill(main, pageHead("Overview", "What your agents did, and what was stopped.", filters.element), body);
   load();
 

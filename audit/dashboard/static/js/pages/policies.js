@@ -78,6 +78,7 @@ async function edit(main, signal, path, file, others) {
   };
   const rules = rulesPane(draft, signal, yaml.reveal);
   const range = select({ "aria-label": "Period of the backtest", value: "7d" }, RANGES);
+  const agent = select({ "aria-label": "Agent of the backtest" }, [["", "All agents"]]);
   const tabs = segments("Results", TABS, tab, (chosen) => {
     tab = chosen;
     showResults();
@@ -95,6 +96,7 @@ async function edit(main, signal, path, file, others) {
     pageHead(
       "Policies",
       about,
+      agent,
       range,
       actionButton("", [icon("clock"), "Run backtest"], backtest),
       can("editor") && actionButton(".primary", "Review and save", review),
@@ -106,6 +108,10 @@ async function edit(main, signal, path, file, others) {
       h("section.card", h("div.card-head", h("h2.clip", file.name), status), yaml.element, remarks),
     ),
     panel,
+  );
+  get("/names", {}, signal).then(
+    ({ agents }) => agent.append(...agents.map((value) => h("option", { value }, value))),
+    () => {},
   );
 
   async function check(delay) {
@@ -181,7 +187,12 @@ async function edit(main, signal, path, file, others) {
     await settle();
     tested = {
       text: yaml.text,
-      report: send("POST", "/drafts/backtest", { text: yaml.text, since: rangeStart(range.value) }, signal),
+      report: send(
+        "POST",
+        "/drafts/backtest",
+        { text: yaml.text, since: rangeStart(range.value), agent: agent.value },
+        signal,
+      ),
     };
     tabs.children[1].click();
     await tested.report.catch(() => {}); // shown in the panel

@@ -1,6 +1,6 @@
 import { get, link } from "../api.js";
 import { fill, h } from "../dom.js";
-import { currentQuery, filterBar, pager } from "../filters.js";
+import { currentQuery, filterBar, pager, PERIOD } from "../filters.js";
 import { counted, duration, moment, number } from "../format.js";
 import { badge, empty, failure, loading, pageHead, table, time, traceUrl, VERDICTS } from "../parts.js";
 import { newestOnly } from "../tasks.js";
@@ -9,6 +9,7 @@ const PAGE = 25;
 const FILTERS = [
   { name: "text", label: "Text", placeholder: "Any text, or a trace id", wide: true },
   { name: "inside_words", label: "Inside words", check: true },
+  PERIOD,
   { name: "user", label: "User" },
   { name: "session", label: "Session" },
   { name: "agent", label: "Agent", names: "agents" },

@@ -56,7 +56,13 @@ export async function tracePage(main, signal, id) {
       arrange();
     }),
     find,
-    notable.length > 0 && h("button.button", { onclick: nextNotable }, icon("alert"), "Next violation"),
+    notable.length > 0 &&
+      h(
+        "button.button",
+        { "aria-label": "Next violation", onclick: nextNotable },
+        icon("alert"),
+        h("span.roomy", "Next violation"),
+      ),
   );
   document.title = `Trace ${trace.trace_id.slice(0, 8)} · execproof`;
   fill(

@@ -1,6 +1,6 @@
 import { get, link } from "../api.js";
 import { fill, h } from "../dom.js";
-import { currentQuery, filterBar, pager } from "../filters.js";
+import { currentQuery, filterBar, pager, PERIOD } from "../filters.js";
 import { counted } from "../format.js";
 import { icon } from "../icons.js";
 import { badge, empty, pageHead, show, table, time, traceUrl, verdictBadge } from "../parts.js";
@@ -20,6 +20,7 @@ const FILTERS = [
       ["false", "Reported"],
     ],
   },
+  PERIOD,
 ];
 
 function excerpt(text) {

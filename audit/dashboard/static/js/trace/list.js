@@ -96,10 +96,11 @@ export function stepList(tree, signal, onSelect, onEnter) {
     draw();
   }
 
-  function reveal() {
+  function reveal(centred) {
     const top = rows.indexOf(selected) * ROW;
     const [above, below] = [element.scrollTop - top, top + ROW - element.scrollTop - element.clientHeight];
-    if (Math.max(above, below) > ROW) element.scrollTop = top - element.clientHeight / 2;
+    if (Math.max(above, below) > ROW || (centred && below > -3 * ROW))
+      element.scrollTop = top - element.clientHeight / 2;
     else if (above > 0) element.scrollTop -= above;
     else if (below > 0) element.scrollTop += below;
     draw();
@@ -107,10 +108,11 @@ export function stepList(tree, signal, onSelect, onEnter) {
 
   function select(node) {
     if (!node || node === selected) return;
+    const first = !selected;
     selected = node;
     for (let above = node.parent; nested && above; above = above.parent) if (!above.open) fold(above, true);
     element.setAttribute("aria-activedescendant", `step-${node.seq}`);
-    reveal();
+    reveal(first);
     onSelect(node);
   }
 
