@@ -3,16 +3,20 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from execproof.schemas.errors import EvidenceError, ExecproofError, Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 from execproof.spool.reader import SpoolReader
 
+if TYPE_CHECKING:
+    from execproof.schemas.reader import Reader
+
 PATIENCE_SECONDS = 5
+LATE_SECONDS = 300
 LOW_DISK_BYTES = 1 << 30
 
 
@@ -64,25 +68,35 @@ def _kafka(settings: Settings) -> Iterator[Check]:
         return
     from execproof.schemas.kafka import Cluster
     from execproof.schemas.reader import Reader
-    from execproof.schemas.topics import count_workers
 
     cluster = Cluster.of(settings)
     with Reader(settings, PATIENCE_SECONDS) as reader:
-        extents = {name: reader.extents(name) for name in ("events", "seals")}
+        reader.extents("events")
         yield Check("kafka", "ok", f"{cluster} ({cluster.protocol})")
-        workers = count_workers(settings, PATIENCE_SECONDS)
-        detail = "the cluster cannot say how many run" if workers is None else f"{workers} running"
-        yield Check("workers", "warning" if workers == 0 else "ok", detail, {"count": workers})
-        lags = {}
-        for name, partitions in extents.items():
-            committed = reader.committed(name, len(partitions)) if partitions else []
-            lags[name] = [
-                max(held.stop - max(offset, held.start), 0)
-                for held, offset in zip(partitions, committed, strict=True)
-            ]
-    events, seals = sum(lags["events"]), sum(lags["seals"])
-    detail = f"{events:,} records of events and {seals:,} log entries wait for the workers"
-    yield Check("lag", "ok", detail, {"events": events, "seals": seals, "by_partition": lags["events"]})
+        # An agent's host has no store, and its account need not see the workers' group.
+        with nullcontext() if settings.clickhouse else suppress(Unavailable):
+            yield from _group(settings, reader)
+
+
+def _group(settings: Settings, reader: "Reader") -> Iterator[Check]:
+    from execproof.schemas.topics import count_workers
+
+    workers = count_workers(settings, PATIENCE_SECONDS)
+    detail = "the cluster cannot say how many run" if workers is None else f"{workers} running"
+    yield Check("workers", "warning" if workers == 0 else "ok", detail, {"count": workers})
+    events, seals = _uncommitted(reader, "events"), _uncommitted(reader, "seals")
+    counts = {"events": sum(map(len, events)), "seals": sum(map(len, seals))}
+    firsts = [batch[0] for n, span in enumerate(events) for batch in reader.read("events", n, span[:1])]
+    age = round(max((time.time() - first.timestamp / 1000 for first in firsts), default=0))
+    detail = f"{counts['events']:,} records of events and {counts['seals']:,} log entries wait"
+    detail += f"; the oldest came {_ago(age)}" if firsts else ""
+    yield Check("lag", "warning" if age > LATE_SECONDS else "ok", detail, counts | {"age_seconds": age})
+
+
+def _uncommitted(reader: "Reader", name: str) -> list[range]:
+    extents = reader.extents(name)
+    committed = reader.committed(name, len(extents)) if extents else []
+    return [range(max(at, held.start), held.stop) for held, at in zip(extents, committed, strict=True)]
 
 
 def _registry(settings: Settings) -> Iterator[Check]:

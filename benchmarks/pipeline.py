@@ -30,7 +30,7 @@ from stack import running_stack
 from execproof import Denied, Guard
 from execproof.schemas import wire
 from execproof.schemas.events import NO_HASH, Run, link, run_message
-from execproof.schemas.keys import Keyring
+from execproof.schemas.keys import Keyring, SigningKey
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.stored import RunSignature, StoredEvent
 from execproof.schemas.topics import ensure_topics
@@ -49,7 +49,8 @@ class Corpus:
             command = [EXECPROOF, "import", *files, "--policies", shared / "policies" / "retail.yaml"]
             subprocess.run(command, check=True, capture_output=True)
             runs = [wire.decode_run(message.value()) for message in read_topic(rig.settings, "events")]
-        self.key = Keyring(rig.settings.home).writer_key()
+        self.key = SigningKey(os.urandom(32))  # another home's, as in a real deployment
+        Keyring(rig.settings.home).enroll(self.key.public)
         self.policy = next(run for run in runs if run.events[0].kind == "policy")
         self.traces = {}
         for run in runs:

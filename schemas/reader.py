@@ -53,6 +53,7 @@ class Reader:
                 enable_auto_commit=False,
                 enable_partition_eof=True,
                 auto_offset_reset="earliest",
+                isolation_level="read_uncommitted",  # as Faust reads, or the two would see different logs
                 fetch_wait_max_ms=50,
                 fetch_queue_backoff_ms=20,
                 queued_max_messages_kbytes=8 << 10,

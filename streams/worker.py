@@ -197,17 +197,21 @@ class Worker:
         self._ticked = time.monotonic()
 
     def _read_if_stalled(self, slot: _Slot) -> None:
-        """Covers a dropped fetch with none after it, and a store that is behind the group's offset."""
+        """Covers a dropped fetch with none after it, and a partition that has lost its end."""
         lane, now = self._lane(slot), time.monotonic()
         for partition, offset in list(lane.offsets.items()):
             end = self._driver.end_offset((slot.topic, partition))
             stuck_at, since = slot.behind.get(partition, (None, now))
-            if end <= offset:
+            if end in (0, offset):
                 slot.behind.pop(partition, None)
             elif stuck_at != offset:
                 slot.behind[partition] = offset, now
-            elif now > since + STALL_SECONDS:
+            elif now > since + STALL_SECONDS and end > offset:
                 lane.catch_up(partition, min(end, offset + 50_000))
+            elif now > since + STALL_SECONDS:
+                lane.offsets = {}
+                slot.behind.clear()
+                return
 
     def _show_lag(self, slots: dict[str, _Slot]) -> None:
         for lane in filter(None, (slot.lane for slot in slots.values())):
@@ -223,7 +227,8 @@ class Worker:
     def _drain(self) -> None:
         """Finish what was fetched, and log the seals that came of it, unless a service is away."""
         with self._busy, suppress(*TRANSIENT):
-            for slot in self._slots.values():  # events come before seals
+            slots = self._slots if self._commit(self._slots) else {}
+            for slot in slots.values():  # events come before seals
                 self._serve(slot)
                 if isinstance(slot.lane, SealsLane):
                     slot.lane.catch_up(0)

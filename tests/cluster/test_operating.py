@@ -72,6 +72,7 @@ def test_status_shows_the_lag_with_no_worker_running(real_broker, cluster):
     subprocess.run([sys.executable, DEPLOY / "agent.py"], check=True)
     checks = {check.name: check for check in check_all(cluster)}
     assert checks["lag"].figures["events"] >= 6  # the policy in four partitions, and two traces
+    assert "the oldest came" in checks["lag"].detail
     assert (checks["workers"].state, checks["workers"].figures) == ("warning", {"count": 0})
     assert checks["spool"].figures["backlog_bytes"] == 0
 
