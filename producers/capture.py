@@ -19,13 +19,32 @@ MAX_CHARS: Final = 48_000_000
 MAX_NUMBER_DIGITS: Final = 300  # inside a double's range, so that every JSON reader takes it
 
 _INT_LIMIT: Final = 10**MAX_NUMBER_DIGITS
+_FLAT_FIELDS: Final = 64
 
 
 def capture(value: object, unread: list[str] | None = None) -> Any:
     """The value's snapshot. It never raises; the reason for each marker is appended to `unread`."""
-    if value is None or (type(value) is str and value.isascii() and len(value) <= MAX_CHARS):
+    if type(value) is dict:
+        if len(value) <= _FLAT_FIELDS and _is_flat(copy := value.copy()):
+            return copy
+    elif value is None or (type(value) is str and value.isascii() and len(value) <= MAX_CHARS):
         return value
     return _Capture(unread).value(value, 0)
+
+
+def _is_flat(fields: dict[Any, Any]) -> bool:
+    """Whether the dict is a snapshot as it stands, as most calls' arguments are."""
+    chars = 0
+    for name, item in fields.items():
+        kind = type(item)
+        if type(name) is not str or not name.isascii():
+            return False
+        chars += len(name)
+        if kind is str and item.isascii():
+            chars += len(item)
+        elif not (kind is float or kind is bool or item is None or (kind is int and abs(item) < _INT_LIMIT)):
+            return False
+    return chars <= MAX_CHARS
 
 
 class _Capture:

@@ -18,8 +18,10 @@ import numpy
 import pandas
 import pydantic
 import pytest
+import sqlalchemy
 from hypothesis import given
 from hypothesis import strategies as st
+from sqlalchemy import orm
 
 from execproof.policies.functions.pii import pii
 from execproof.policies.functions.unread import is_unread
@@ -47,6 +49,11 @@ class Order(pydantic.BaseModel, extra="allow"):
 
 class Pair(msgspec.Struct):
     left: int
+
+
+class Refund:
+    def __init__(self, **fields):
+        self.__dict__.update(fields)
 
 
 class Sly(str):
@@ -91,6 +98,16 @@ def assert_plain(value):
         ([numpy.float32(0.5), numpy.int64(7), numpy.bool_(True), numpy.longdouble(2)], [0.5, 7, True, 2.0]),
         (numpy.datetime64("2026-01-02"), "2026-01-02"),
         (pandas.DataFrame({"a": [1, 2]}), [{"a": 1}, {"a": 2}]),
+        (pandas.DataFrame({"u": ["x", "x"], "n": [1, 2]}).groupby("u").sum(), [{"u": "x", "n": 3}]),
+        (pandas.DataFrame([[1, 2]], columns=["a", "a"]), [{"a": 1, "#2 a": 2}]),
+        (pandas.Series([5], name="pin"), [{"pin": 5}]),
+        (pandas.Series({"a": 1}), {"a": 1}),
+        (
+            [pandas.NaT, pandas.NA, pandas.Index(["a"]), pandas.array([1, None])],
+            [None, None, ["a"], [1, None]],
+        ),
+        (numpy.array([(1, "x")], dtype=[("a", "i"), ("b", "U1")]), [{"a": 1, "b": "x"}]),
+        (Refund(amount=5), {"amount": 5}),
         (KeyError("k"), {"type": "KeyError", "args": ["k"]}),
         (2**100, 2**100),
         ({1: "a", "1": "b", (1, 2): "c", None: "d"}, {"1 #2": "a", "1": "b", "[1,2]": "c", "null": "d"}),
@@ -109,7 +126,32 @@ def test_database_rows_keep_their_column_names():
     database = sqlite3.connect(":memory:")
     database.row_factory = sqlite3.Row
     assert capture(database.execute("select 1 as a").fetchall()) == [{"a": 1}]
-    assert capture(database.execute("select 1 as a, 2 as a").fetchall()) == [[1, 2]]
+    assert capture(database.execute("select 1 as a, 2 as a").fetchall()) == [{"a": 1, "#2 a": 2}]
+
+
+def test_an_orm_object_is_read_without_a_query():
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class User(Base):
+        __tablename__ = "users"
+        id = orm.mapped_column(sqlalchemy.Integer, primary_key=True)
+        name = orm.mapped_column(sqlalchemy.String)
+
+    engine = sqlalchemy.create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with orm.Session(engine) as session:
+        session.add(user := User(id=1, name="Ann"))
+        session.commit()
+        assert is_unread(capture(user)["name"])
+        assert capture(session.query(User).all()) == [{"id": 1, "name": "Ann"}]
+        assert is_unread(capture(session))
+    engine.dispose()
+
+
+def test_a_plain_class_that_might_be_a_client_stays_closed():
+    client = type("Client", (Refund,), {"send": lambda self: None})(key="hunter2")
+    assert all(map(is_unread, capture([client, Refund(_key="hunter2"), sys, lambda: None, Refund])))
 
 
 def test_a_snapshot_shares_nothing_with_the_value():
@@ -117,6 +159,8 @@ def test_a_snapshot_shares_nothing_with_the_value():
     snapshot = capture(value)
     value["items"][0]["amount"] = 900
     assert snapshot == {"items": [{"amount": 1}]}
+    flat = {"amount": 1}
+    assert capture(flat) == flat and capture(flat) is not flat
 
 
 def test_no_code_of_a_live_object_runs():
