@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any, Final
 
-from execproof.policies.functions.credentials import credential_slots
+from execproof.policies.functions.credential_names import credential_slots
 from execproof.policies.functions.detect import (
     KINDS,
     context_of,

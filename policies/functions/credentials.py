@@ -1,87 +1,96 @@
-"""Finds credentials, by the shape that their issuer gives them or by the name that they stand under."""
+"""Finds credentials in text, by the shape that their issuer gives them or by the name before them."""
 
+import base64
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache
+from typing import Any, Final
+
+from execproof.policies.functions.credential_names import NAMES, is_credential, is_plain_word
 
 # These are written in the syntax common to `re` and RE2, because the hint is built from them.
-_SHAPES = "|".join(
+_ISSUED: Final = "|".join(
     [
-        r"sk-[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic
+        r"sk-[a-z_-]{0,24}[A-Z0-9][A-Za-z0-9_-]{14,}|sk-[a-z]{20,}|sk-(?:proj|ant)-[A-Za-z0-9_-]{12,}",
         r"[sr]k_(?:live|test)_[A-Za-z0-9]{10,}|whsec_[A-Za-z0-9+/=]{20,}",  # Stripe, webhooks
-        r"(?:AKIA|ASIA)[A-Z0-9]{16}",  # AWS
-        r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_[A-Za-z0-9_]{20,}|glpat-[A-Za-z0-9_-]{20,}",
+        r"AKIA[A-Z0-9]{16}|ASIA[A-Z2-7]{16}\b",  # AWS
+        r"gh[pousr]_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|dckr_pat_|ATATT|pypi-AgE)[A-Za-z0-9_=-]{20,}",
         r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}|hooks\.slack\.com/services/[A-Za-z0-9/]{20,}",
+        r"discord(?:app)?\.com/api/webhooks/\d+/[A-Za-z0-9_-]{20,}",
         r"AIza[A-Za-z0-9_-]{30,}|ya29\.[A-Za-z0-9_.-]{20,}|GOCSPX-[A-Za-z0-9_-]{20,}",  # Google
-        r"(?:hf|npm|gsk|shpat)_[A-Za-z0-9]{30,}|pypi-AgE[A-Za-z0-9_-]{20,}",
+        r"(?:hf|npm|gsk|shpat|r8|ntn|lin_api|do[por]_v1|lsv2_(?:pt|sk))_[A-Za-z0-9]{30}[A-Za-z0-9_]*",
+        r"(?:xai-|pplx-|tvly-(?:dev-|prod-)?|hvs\.|AGE-SECRET-KEY-)[A-Za-z0-9]{20}[A-Za-z0-9_-]*",
         r"SG\.[A-Za-z0-9_-]{22}\.[A-Za-z0-9_-]{20,}",  # SendGrid
     ]
 )
-_SURE_NAMES = (
-    r"pass(?:word|wd|phrase|code)(?:[_-]?(?:hash|confirm|confirmation|[12]))?|[_-]pass|pwd|secrets?"
-    r"|credentials?|authorization|cookies?|cv[vc]2?|密码|\\+u5bc6\\+u7801|(?:card[_-]?)?security[_-]?code"
-    r"|(?:api|access|secret|private|signing|encryption|account|subscription|master|auth)[_ -]?keys?"
-    r"|(?:access|refresh|auth|api|id|session|bearer|bot|security|private)[_ -]?token"
+_PEM: Final = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+_WORD: Final = r"""["']?([^\s"']+)"""
+
+# Each shape is a hint for RE2 and an exact pattern, whose one group is the credential.
+# A repeat is either bounded or consumed by its match, so hostile text costs linear time.
+_SHAPES: Final = [
+    (_ISSUED, rf"(?<![A-Za-z0-9])({_ISSUED})"),
+    (_PEM, rf"({_PEM}(?s:.*?)(?:-----END [A-Z ]{{0,40}}-----|\Z))"),
+    (r"eyJ[\w-]{8,}\.[\w-]{2,}\.", r"(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]{2,}+\.[\w.-]*)"),  # JWT
+    (r"\d:AA[\w-]{30}", r"\d{8}:(AA[\w-]{30,})"),  # Telegram
+    (
+        r"(?i:bearer) +[\w.~+/=-]{8}",
+        r"\b(?i:bearer) {1,8}((?![A-Za-z][a-z]{0,18}(?:-[a-z]{1,12}){0,3}(?![\w~+/=-]))[\w.~+/=-]{8,})",
+    ),
+    (r"Basic +[\w+/]{8}", r"\bBasic {1,8}(?P<basic>[A-Za-z\d+/]{8,}+={0,2})"),
+    (
+        r":\\*/\\*/[^\s/:]*:\S+@",  # a password in a URL, unless what follows the colon is a port
+        r":\\{0,4}/\\{0,4}/[^\s/:\"?#\[]{0,256}+:(?!\d{1,5}[\\/?#,])"
+        r"([^\s/\"]{1,512}|[^\s\"@]{1,128})@",
+    ),
+    (r":\\*/\\*/[\w-]{20,}@", r"https?:\\{0,4}/\\{0,4}/([\w-]{20,256})@"),  # a token as the user
+    (r"jdbc:oracle:", r"jdbc:oracle:\w{1,8}:\w{1,128}/([^\s@]{1,128})@"),
+    (r"(?:\b|\\[nrt])[A-Z_]+_KEY|(?:[?&]|u0026)key=", r"(?:[A-Z]_KEY|[?&]key)=[\"']?(?P<key>[\w+/=-]{20,})"),
+    (r"--user |curl ", r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)"),
+    (r"mysql|mariadb", rf"\b(?:mysql|mariadb)\w{{0,8}}(?: [^\n]{{0,200}}?)? -p{_WORD}"),
+    (
+        r"sshpass|docker login|redis-cli",
+        rf"\b(?:sshpass|docker login|redis-cli)[^\n]{{0,200}}? -[pa] {_WORD}",
+    ),
+    (r"(?i:identified (?:by '|with ))", r"\b(?i:identified (?:with \w{1,32} )?by) '([^'\n]{1,256})'"),
+    (r"[Aa]uth ?=? ?\(", r"[Aa]uth ?=? ?\([\"'][^\"'\n]{1,128}[\"'], ?[\"']([^\"'\n]{1,256})"),
+]
+_SHAPE_HINT: Final = "|".join(hint for hint, _ in _SHAPES)
+_VERBS: Final = "is|was|has|been|will|be|now|set|reset|changed|updated|provided|to"
+_SIGN_HINT: Final = (
+    r"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*"""
+    r"""(?:[:=>\x{ff1a}是为]|\\u662f|\\u4e3a|(?:%|\\u00)3[ADad]|["'],)"""
 )
-_LIKELY_NAMES = r"token|auth|sig|x-(?:amz|goog)-signature"  # these also name harmless things
-_NAMES = f"{_SURE_NAMES}|{_LIKELY_NAMES}"
-_PEM = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
-
-_SHAPE_HINT = "|".join(
-    [
-        _SHAPES,
-        _PEM,
-        r"eyJ[\w-]{8,}\.[\w-]{2,}\.",
-        r"(?i:bearer) +[\w.~+/=-]{8}|Basic +[\w+/]{8}",
-        r":\\*/\\*/[^\s/:]*:[^\s/]+@",
-        r"--(?:password|token|api-key|secret|user) |curl ",
-    ]
+_TOLD_HINT: Final = rf"(?: (?:for|of) \S+(?: \w+)?)?(?: (?:{_VERBS}))*:? +"
+_PASSWORD: Final = r"pass(?:word|wd|phrase)|密码|\\+u5bc6\\+u7801"
+_CODE: Final = "cv[vc]2?|security.code|pin|otp"
+_NAMED: Final = (  # the one group that matches is the name
+    rf"""(?i:({NAMES})(?:{_SIGN_HINT}|{_TOLD_HINT}(?:\\*["'`]|[^\s"\\]{{12}}))"""
+    rf"""|({_PASSWORD}|{_CODE}){_TOLD_HINT}[^\s"]*\d|--[a-z_-]*?({NAMES}) )"""
 )
-_CLOSING = r"""(?:[\\"'\] \t]|\\t|(?:%|\\u00)2[27])*"""
-_SIGN = r"""(?:[:=>\x{ff1a}]|(?:%|\\u00)3[ADad]|["'],)"""
-_NAMED = f"((?i:{_NAMES})){_CLOSING}{_SIGN}"
-HINT = f"{_SHAPE_HINT}|{_NAMED}"
+HINT: Final = f"{_SHAPE_HINT}|{_NAMED}"
 
-_PLACEHOLDER = re.compile(r"\[masked [a-z_+]+(?: \d+)?\]")
-_PAGING = ("page", "next", "cursor", "continuation", "sync", "idempotency", "pagination")
-_NO_VALUE = frozenset(["", "null", "none", "true", "false", "undefined"])
+_VALUE: Final = (
+    r"(?:[bu]?(?P<quote>\\{0,7}[\"'`])"
+    r"|(?P<bare>[^\s\"'\\&,;<>){}\[\]?=][^\s\"'\\&,;<>}\]]*))"
+)
+_ASSIGNED: Final = (
+    r"[\\\"'\]*` \t]*+(?:,\s*+\\*+[\"'][Vv]alue\\*+[\"'])?"  # as in {"name": "Cookie", "value": ...}
+    r"(?P<sign>: str =|=>|:=|[:=>])(?:\*\*(?= )| [|>]-?(?=\r?\n))?[ \t]{0,16}+"
+    r"(?P<below>\r?\n\s{0,64}+)?(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
+)
+_TOLD: Final = (
+    r"(?i:(?: (?:for|of) [^\s:]{1,64}(?: \w{1,16})??)?"
+    rf"(?P<verb>(?: (?:{_VERBS})\b){{1,5}}:? {{1,4}}"
+    r"|: |(?:[是为]|\\+u662f|\\+u4e3a):? ?)| {1,4})(?!\[masked )"
+)
+_NO_VALUE: Final = (  # words, links, variables and code that stand where a credential might
+    r"(?i:null|none|true|false|undefined|required|optional|str|string)[.):]*\Z|`?https?://|[*|]+-?\Z"
+    r"|\$(?:[A-Z_]+\Z|[{(])|[a-z_]+(?:\.[a-z_]+)+[\[(]"
+)
+_REST_OF_LINE: Final = r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+"
 
-
-def credential_slots(container: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> list[Any]:
-    """The keys or indexes whose whole value is a credential, by the name that it is given."""
-    if not isinstance(container, dict):  # a header as a pair; ["password", "email"] is a list of columns
-        name = container[0].lower() if len(container) == 2 and isinstance(container[0], str) else ""
-        is_header = ("-" in name or name in ("authorization", "cookie")) and " " not in name
-        return [1] if is_header and _is_credential(name, container[1]) else []
-    slots = [key for key, value in container.items() if _is_credential(str(key), value)]
-    for name, slot in ("name", "value"), ("key", "value"), ("Name", "Value"), ("Key", "Value"):
-        given = container.get(name)
-        if isinstance(given, str) and " " not in given and _is_credential(given, container.get(slot)):
-            slots.append(slot)
-    return slots
-
-
-def _is_credential(name: str, value: object) -> bool:
-    """Whether a field of this name, holding this value, is a credential as a whole."""
-    certainty = _certainty(name[-48:])
-    if not certainty or value is None or isinstance(value, bool) or value in ("", [], {}):
-        return False
-    if not isinstance(value, str):
-        return certainty == "sure" or (isinstance(value, list) and name.lower() == "auth")
-    if _PLACEHOLDER.fullmatch(value):
-        return False
-    return certainty == "sure" or (len(value) >= 6 and not (value.isalpha() and len(value) < 16))
-
-
-@lru_cache(maxsize=4096)
-def _certainty(name: str) -> str:
-    name = name.lower().rstrip()
-    if re.search(f"(?:{_SURE_NAMES})$", name):
-        return "sure"
-    if name.endswith("token"):
-        return "" if any(word in name for word in _PAGING) else "likely"
-    return "likely" if re.fullmatch(_LIKELY_NAMES, name) else ""
+_compiled = cache(re.compile)
 
 
 @cache
@@ -91,73 +100,87 @@ def _in_re2(pattern: str) -> Any:
     return re2.compile(pattern)
 
 
-@cache
-def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
-    # A repeat is either bounded or consumed by its match, so hostile text costs linear time.
-    shaped = "|".join(
-        [
-            rf"(?<![A-Za-z0-9])({_SHAPES})",
-            r"(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]{2,}+\.[\w.-]*)",
-            rf"({_PEM}(?s:.*?)(?:-----END [A-Z ]{{0,40}}-----|\Z))",
-            r"\b(?i:bearer) {1,8}((?![A-Za-z][a-z-]{0,18}(?![\w~+/=-]))[\w.~+/=-]{8,})",
-            r"\bBasic {1,8}(?=[\w+/]{1,64}[A-Z\d])((?:[A-Za-z\d+/]{4}){2,}+[A-Za-z\d+/=]{0,4})",
-            r":\\{0,4}/\\{0,4}/[^\s/:\"?#]{0,256}+:([^\s/\"]{1,512})@",
-            r"--(?:password|token|api-key|secret) {1,8}[\"']?([^\s\"'-][^\s\"']*)",
-            r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)",
-        ]
-    )
-    value = (
-        r"[\\\"'\] \t]*+(?:,\s*+\\*+[\"'][Vv]alue\\*+[\"'])?"  # as in {"name": "Cookie", "value": ...}
-        r"(?P<sign>=>|:=|[:=>])[ \t]{0,16}+(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
-        r"(?:[bu]?(?P<quote>\\{0,7}[\"'])|(?P<bare>[^\s\"'\\&,;<>){}\[\]?=][^\s\"'\\&,;<>}\]]*))"
-    )
-    return re.compile(shaped, re.ASCII), re.compile(value)
-
-
 def find_credentials(text: str, key: str) -> Iterator[tuple[int, int]]:
-    shaped, values = _patterns()
-    for match in shaped.finditer(text) if _in_re2(_SHAPE_HINT).search(text) else ():
-        if not match[match.lastindex or 0].startswith("[masked"):
-            yield match.span(match.lastindex or 0)
+    encoded = text.encode() if text.isascii() else text  # RE2 is slow to turn offsets into characters
+    if _in_re2(_SHAPE_HINT).search(encoded):
+        shapes = _compiled("|".join(exact for _, exact in _SHAPES), re.ASCII)
+        yield from (match.span(match.lastindex or 0) for match in shapes.finditer(text) if _is_real(match))
     position = 0
-    for named in _in_re2(_NAMED).finditer(text):
-        start, end = named.span(1)
-        if start >= position and (value := values.match(text, end)):
-            name = re.split(r"[^\w-]", text[max(0, start - 24) : start])[-1] + text[start:end]
-            if span := _value_span(text, name, value):
+    for named in _in_re2(_NAMED).finditer(encoded):
+        start, end = named.span(named.lastindex)
+        if start >= position:
+            start -= len(re.split(r"[^\w-]", text[max(0, start - 24) : start])[-1])
+            if span := _assigned(text, start, end) or _told(text, start, end):
                 position = span[1]
                 yield span
 
 
-def _value_span(text: str, name: str, value: re.Match[str]) -> tuple[int, int] | None:
-    """Where the credential after `name` lies, if it is one."""
-    if quote := value["quote"]:
-        start, end = value.end(), _closing_quote(text, value.end(), quote)
-        return (start, end) if _is_credential(name, text[start : min(end, start + 64)]) else None
-    start, end = value.span("bare")
-    bare = value["bare"]
-    if bare.lower() in _NO_VALUE or bare.startswith(("http://", "https://")):
-        return None  # "Reset your password: https://..." is prose
-    if value["sign"] == ">":
-        is_element = text[max(0, value.start() - len(name) - 1)] in "<:"
-        if not is_element:
-            return None
-    if not _is_credential(name, bare):
+def _is_real(shape: re.Match[str]) -> bool:
+    found = shape[shape.lastindex or 0]
+    if shape.lastgroup == "basic":  # "Basic Economy" spells no user:password
+        return b":" in (pair := base64.b64decode(found[: len(found) // 4 * 4] + "==")) and pair[:4].isascii()
+    if shape.lastgroup == "key":  # any key may be a name or a path, but those are not this mixed
+        return bool(re.search(r"\d[A-Za-z]+\d+[A-Za-z]+\d", found)) and "/" not in found[:16]
+    return not found.startswith("[masked")
+
+
+def _assigned(text: str, start: int, end: int) -> tuple[int, int] | None:
+    """The credential in `name=value`, `name: value` or `<name>value`, given where the name is."""
+    name, value = text[start:end], _compiled(_ASSIGNED + _VALUE).match(text, end)
+    if not value or (value["sign"] == ">" and text[start - 1 : start] not in ("<", ":")):
         return None
-    if value["sign"] == ":" and name.lower().endswith(("authorization", "cookie")):
-        rest = re.compile(r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+").match(text, end)
-        end = rest.end() if rest else end  # a header's value runs to the end of its line
-    return start, end
+    span = _span(text, value)
+    found = text[span[0] : min(span[1], span[0] + 256)]
+    if value["quote"]:
+        return span if is_credential(name, found) else None
+    if _compiled(_NO_VALUE).match(found) or not is_credential(name, found):
+        return None
+    if value["below"] and (is_plain_word(found) or not re.fullmatch(r"[^=]{5,}[^:]=*", found)):
+        return None  # the value is empty, and the next line is about something else
+    if value["sign"] != ":":
+        return span
+    is_header = name.lower().endswith(("authorization", "cookie"))
+    is_phrase = is_plain_word(found) and text.startswith((" ", ", "), span[1])
+    is_scheme = found.lower() in ("basic", "bearer", "digest", "token", "apikey", "negotiate", "ntlm")
+    if is_phrase and not is_scheme and _compiled(r"[A-Za-z] \Z").search(text, max(0, start - 2), start):
+        return None  # "Forgot your password: click here"
+    rest = _compiled(_REST_OF_LINE).match(text, span[1]) if is_header or is_phrase else None
+    return (span[0], rest.end()) if rest else span
 
 
-def _closing_quote(text: str, start: int, quote: str) -> int:
-    """The end of a quoted value. In JSON within JSON, the quote has backslashes of its own."""
-    depth = len(quote)
-    position = start
+def _told(text: str, start: int, end: int) -> tuple[int, int] | None:
+    """The credential in "my password is ...", `PASSWORD '...'` or `--token ...`."""
+    name, value = text[start:end], _compiled(_TOLD + _VALUE).match(text, end)
+    if not value:
+        return None
+    first, last = _span(text, value)
+    found = text[first : min(last, first + 256)]
+    if value["quote"]:  # with a space, the quote may as well close the text that the name stands in
+        is_one = last < len(text) and " " not in found and any(map(str.isalnum, found))
+        return (first, last) if is_one and is_credential(name, found) else None
+    trailing = len(found) - len(found.rstrip(".:)"))
+    found, last = found[: len(found) - trailing], last - trailing
+    if name.startswith("--"):
+        is_one = not found.startswith("-")
+    elif _compiled(rf"(?i)(?:{_CODE})\Z").search(name):
+        is_one = found.isdigit() and (len(found) in (3, 4) or name.lower() in ("pin", "otp"))
+    else:  # a word in a sentence has no digit, and a date or a count is not a credential
+        is_mixed = re.search(r"\d", found) and not re.fullmatch(r"[\d:./-]*[:./-]\w*|\d{1,5}", found)
+        is_password = _compiled(f"(?i){_PASSWORD}").search(name)
+        is_one = bool(is_mixed) and len(found) >= (12 if not is_password else 6 if value["verb"] else 8)
+    is_one &= not _compiled(_NO_VALUE).match(found)
+    return (first, last) if is_one and is_credential(name, found) else None
+
+
+def _span(text: str, value: re.Match[str]) -> tuple[int, int]:
+    """Where a value lies. In JSON within JSON, its closing quote has backslashes of its own."""
+    if not (quote := value["quote"]):
+        return value.span("bare")
+    start = position = value.end()
     while (found := text.find(quote[-1], position)) >= 0:
         between = text[position:found]
         backslashes = len(between) - len(between.rstrip("\\"))
-        if backslashes % (2 * depth) == depth - 1:
-            return found - depth + 1
+        if backslashes % (2 * len(quote)) == len(quote) - 1:
+            return start, found - len(quote) + 1
         position = found + 1
-    return len(text)
+    return start, len(text)

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Final
 
 from execproof.policies.functions import credentials, personal
+from execproof.policies.functions.credential_names import credential_slots
 from execproof.schemas.events import to_json
 
 Finder = Callable[[str, str], Iterable[tuple[int, int]]]
@@ -61,7 +62,7 @@ def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
     if not kinds:
         return []
     plain = text if text.isascii() else text.translate(_PLAIN)
-    unescaped = _ESCAPE.sub(_blank, plain)
+    unescaped = _ESCAPE.sub(_blank, plain) if "\\" in plain or "%" in plain else plain
     spans = []
     for kind in kinds:
         finder = _DETECTORS[kind][1]
@@ -107,7 +108,7 @@ def kinds_in(value: Any, kinds: tuple[str, ...] = KINDS, key: str = "") -> set[s
         kinds = hinted(to_json(value), kinds, key)
         if not kinds:
             return found
-        if "secret" in kinds and credentials.credential_slots(value):
+        if "secret" in kinds and credential_slots(value):
             found.add("secret")
     if isinstance(value, dict):
         for name, item in value.items():

@@ -13,12 +13,18 @@ Spans = Iterator[tuple[int, int]]
 
 _compiled = cache(re.compile)  # most processes never need most of these patterns
 _DIGIT = r"[0-9\x{ff10}-\x{ff19}]"
-_GAP = r"(?:[ .+\-\x{a0}\x{2009}-\x{2015}\x{202f}\x{3000}\x{ff0d}]|%20|\\+u[0-9a-f]{4}){1,3}"
+_GAP = r"(?:[ ._/+\-\x{a0}\x{2009}-\x{2015}\x{202f}\x{3000}\x{ff0d}]|%20|\\+u[0-9a-f]{4}){1,3}"
 
 _CARD_WORDS = r"card|\bcc|\bpan\b|visa|amex|maestro|卡"
-_ISSUED = (  # the prefixes and lengths that the card networks issue
-    r"4\d{12}(?:\d{3}){0,2}|(?:5[0-8]|2[2-7]|8[12])\d{14}|3[47]\d{13}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?"
-    r"|35\d{14}|6\d{15}(?:\d{3})?|62\d{15,16}|(?:1800|2131)\d{11}"
+_COMMON_CARD = r"(?:4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}"  # the networks' prefixes and lengths
+_RARE_CARD = (
+    r"4\d{12}(?:\d{6})?|(?:5[06-8]|6\d|8[12])\d{14}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?|6\d{18}|62\d{15,16}"
+    r"|(?:1800|2131)\d{11}"
+)
+_OTHER_NUMBER = (  # what stands right before a number that is something else
+    r"(?:(?<![A-Za-z])(?i:ids?|order|invoice|tracking|ref|reference|txn|transaction|ean|gtin|upc|sku|barcode"
+    r"|isbn|imei|serial|amount|total|balance|size|bytes|discard|discarded)|[a-z]I[dD]s?)"
+    r"(?i:[ _-]?(?:number|no|code|is))?[\W_]{0,8}\Z"
 )
 _SSN_WORDS = r"ssn|social.?security|national.?id|\bitin\b|tax.?id"
 _PHONE_WORDS = r"phone|mobile|\bcell|\btel\b|\bfax|\bcall me|whatsapp|\bsms\b|电话|手机"
@@ -30,9 +36,9 @@ def _hint_for(words: str) -> str:
 
 
 CARD_HINT = (
-    rf"(?:^\.?|[^0-9A-Z.]|\D\.|(?:\\u..|%)..){_DIGIT}{{13}}"  # not a fraction, nor the tail of an IBAN
+    rf"(?:^\.?|[^0-9A-Z.]|\D\.|(?:\\u..|%)..|%B){_DIGIT}{{13}}"  # not a fraction, nor the tail of an IBAN
     rf"|{_DIGIT}{{4}}{_GAP}{_DIGIT}{{4,6}}{_GAP}{_DIGIT}{{4}}"
-    rf"|{_hint_for(_CARD_WORDS)}(?:{_DIGIT}(?:{_GAP})?){{12}}"
+    rf"|\d{{8}} \d{{8}}|{_hint_for(_CARD_WORDS)}(?:{_DIGIT}(?:{_GAP}|, ?|\s+|(?:\\+[nrt])+)?){{12}}"
 )
 IBAN_HINT = r"[A-Za-z]{2}\d\d(?:[ \x{a0}-]?[A-Za-z0-9]){11}"
 EMAIL_HINT = r"[^\s\"](?:@|%40|\x{ff20}|\\u0040)[^\s\"]+\."
@@ -46,18 +52,23 @@ PHONE_HINT = (
 )
 
 
+def _before(text: str, start: int, key: str) -> str:
+    return text[start - 40 : start] if start >= 40 else f"{key} {text[:start]}"
+
+
 def _introduced(words: str, text: str, start: int, key: str) -> bool:
     """Whether one of the words stands shortly before `start`, with no other number in between."""
-    before = text[start - 40 : start] if start >= 40 else f"{key} {text[:start]}"
-    return _compiled(rf"(?i)(?:{words})\D{{0,32}}\Z").search(before) is not None
+    return _compiled(rf"(?i)(?:{words})\D{{0,32}}\Z").search(_before(text, start, key)) is not None
 
 
 def find_cards(text: str, key: str) -> Spans:
-    """Numbers that pass the Luhn check, and either look issued or are introduced as a card."""
+    """Numbers that pass the Luhn check. One in ten of all numbers does, so the rarer the form, the more
+    the words before it count."""
     found = []
-    for run in _compiled(r"[0-9][0-9 .+-]{10,}[0-9]").finditer(text):  # far quicker than the patterns below
-        within = run.start(), run.end() + 1
-        found += [*_cards_by_shape(text, within), *_cards_by_introduction(text, key, within)]
+    for run in _compiled(r"(?a)\d[\d\s.,_/+-]{10,}\d").finditer(text):  # far quicker than the patterns below
+        if not _compiled(r"9\d{3}(?: \d{4}){4,5} \d\d").fullmatch(run[0]):  # a US postal tracking number
+            within = run.start(), run.end() + 3
+            found += [*_cards_by_shape(text, key, within), *_cards_by_introduction(text, key, within)]
     accounts = list(find_ibans(text, key)) if any(not text[a:b].isdigit() for a, b in found) else []
     for start, end in found:
         index = bisect_right(accounts, (start, end))
@@ -65,24 +76,29 @@ def find_cards(text: str, key: str) -> Spans:
             yield start, end
 
 
-def _cards_by_shape(text: str, within: tuple[int, int]) -> Spans:
-    gap = r"(?: - | {1,3}|[.+-])"
+def _cards_by_shape(text: str, key: str, within: tuple[int, int]) -> Spans:
+    gap = r"(?: - | {1,3}|[._/+-])"
     grouped = rf"\d{{4}}{gap}(?:\d{{6}}{gap}\d{{4,5}}|\d{{4}}{gap}\d{{4}}{gap}\d{{1,4}}(?:{gap}\d{{3}})?)"
-    candidates = rf"(?a)(?<![^\W_])(?<!\d\.)(?=(\d{{13,19}}|{grouped})(?![^\W_]))"
+    apart = r"(?:(?<![^\W_])(?<!\d\.)|(?<=%B))"  # %B starts a magnetic stripe
+    candidates = rf"(?a){apart}(?=(\d{{13,19}}|\d{{8}} \d{{8}}|{grouped})(?:(?![^\W_])|(?i:exp|cv[vc])))"
     for match in _compiled(candidates).finditer(text, *within):
-        yield from _card_at(match, issued_only=True)
+        is_other = _compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
+        yield from _card_at(match, _COMMON_CARD if is_other else f"{_COMMON_CARD}|{_RARE_CARD}")
 
 
 def _cards_by_introduction(text: str, key: str, within: tuple[int, int]) -> Spans:
-    for match in _compiled(r"(?a)(?<!\d)(?<!\d\.)(\d(?:[ -]?\d){11,18})(?!\d)").finditer(text, *within):
-        is_time = _compiled(r"1[4-9]\d{11}(?:\d{3}){0,2}|(?:19|20)\d\d-?[01]\d-?[0-3]\d.*").fullmatch(
-            match[1]
-        )
-        if not is_time and _introduced(_CARD_WORDS, text, match.start(), key):
-            yield from _card_at(match, issued_only=False)
+    candidates = r"(?a)(?<!\d)(?<!\d\.)(?=(\d(?:[ -]?\d){11,18}|\d{4}(?:(?:, ?|\s{1,4})\d{4}){3})(?!\d))"
+    times = r"1[4-9]\d{11}(?:\d{3}){0,2}|(?:19|20)\d\d-?[01]\d-?[0-3]\d.*"
+    for match in _compiled(candidates).finditer(text, *within):
+        if (
+            _introduced(_CARD_WORDS, text, match.start(), key)
+            and not _compiled(times).fullmatch(match[1])
+            and not _compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
+        ):
+            yield from _card_at(match, r"0*[1-9]\d*")
 
 
-def _card_at(match: re.Match[str], issued_only: bool) -> Spans:
+def _card_at(match: re.Match[str], form: str) -> Spans:
     """The longest run of the match's leading groups that is a card: a security code may follow one."""
     digits, ends = "", []
     for group in _compiled(r"\d+").finditer(match[1]):
@@ -90,7 +106,7 @@ def _card_at(match: re.Match[str], issued_only: bool) -> Spans:
         if len(digits) >= 12:
             ends.append((digits, match.start(1) + group.end()))
     for number, end in reversed(ends):
-        if (not issued_only or _compiled(_ISSUED).fullmatch(number)) and number.strip("0"):
+        if _compiled(form).fullmatch(number):
             from stdnum import luhn
 
             if luhn.checksum(number) == 0:

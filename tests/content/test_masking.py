@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import runpy
 from decimal import Decimal
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from execproof import Guard
 from execproof.policies.functions.detect import KINDS, kinds_in
 from execproof.policies.functions.pii import pii
 from execproof.producers.capture import capture
@@ -45,6 +47,16 @@ CARDS = [
     f"7,«{CARD}».0,x",
     "my card is «630427373398»",
     "note\ncc «630427373398»",
+    "«4111_1111_1111_1111»",
+    "«4111/1111/1111/1111»",
+    "«41111111 11111111»",
+    "card: «4111, 1111, 1111, 1111»",
+    "card:\n«4111\n1111\n1111\n1111»",
+    "card «41 11 11 11 11 11 11 11»",
+    f"%B«{CARD}»^DOE/J^2512",
+    f"«{CARD}»exp12/28",
+    f"order «{CARD}»",
+    "«4222222222222»",
 ]
 SECRETS = [
     f"key «sk-proj-{FILLER}» here",
@@ -79,6 +91,36 @@ SECRETS = [
     "<password>«hunter2»</password>",
     '{"密码": "«hunter2»"}',
     "a?password\\u003d«hunter2»",
+    "my password is «hunter2».",
+    "The password for ann has been reset to «hunter2»",
+    "password for admin: «hunter2»",
+    f"use API key «{FILLER}» please",
+    f"Invalid API key provided: «{FILLER}»",
+    "the CVV is «123»",
+    "PIN: «4821»",
+    "密码是«hunter2»",
+    "**Password:** «hunter2»",
+    "password: `«hunter2»`",
+    "Password:\n«hunter2»",
+    "password: |\n  «hunter2»",
+    "password: «correct horse battery»\nuser: ann",
+    "my password: «swordfish»",
+    'api_key: str = "«hunter2»"',
+    "CREATE USER ann WITH PASSWORD '«swordfish»'",
+    "CREATE USER ann IDENTIFIED BY '«swordfish»'",
+    "mysql -uroot -p«swordfish» shop",
+    "sshpass -p «swordfish» ssh a",
+    "login --client-secret «swordfish» --quiet",
+    "get(url, auth=('ann', '«swordfish»'))",
+    "with Authorization: «Token abc»",
+    "Basic «YW5uOmh1bnRlcjI=»",
+    f"https://«{FILLER}»@git.example/a",
+    f"https://a.example/?key=«{FILLER}»",
+    f"MAPS_KEY=«{FILLER}»",
+    "postgres://ann:«a/b#c»@db/x",
+    "jdbc:oracle:thin:ann/«hunter2»@db",
+    f"«xai-{FILLER}»",
+    f"123456789:«AA{FILLER}»",
 ]
 PERSONAL = [
     ("email", "to «ann.o'neil+x@mail.example.co.uk»."),
@@ -112,6 +154,20 @@ HARMLESS = [
     "password=[masked secret] [masked card]",
     "https://a.example:8443/@ann",
     "192.168.100.200 logo@2x.png",
+    "gid://shop/Order/4505434588228, EAN 4081363556735, id=4952093542119783832",
+    "9400 4111 1111 1111 1111 72",
+    "paid by card for order 822616327018; discarded 44903101194549",
+    "1234, 4111, 1111, 1111, 1111",
+    "Forgot your password: click here. Top secret: the launch. We use cookies: they help",
+    "Prior authorization: approved for 30 days",
+    "Your password was changed on 2024-05-15, and the password is too short",
+    "cost per token: 0.00003",
+    "Basic TypeScript, Basic Economy1, Bearer authentication-scheme",
+    "sk-learn-pipeline-for-beginners",
+    "api_key=${API_KEY} PWD=/home/ann password = request.form['p']",
+    "def log_in(password: str, token=None):",
+    "password:\nuser: ann",
+    "https://a.example/?key=quarterly-report-2024-final",
 ]
 
 
@@ -191,6 +247,76 @@ def test_numbers_keys_and_named_fields():
     ]
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(
+            {name: "hunter2"}
+            for name in ["pass", "pw", "SecretString", "private_key_pem", "openai_key", "jwt"]
+        ),
+        *(
+            {name: "hunter2"}
+            for name in ["passWord", "password_new", "api.key", "github_token", "auth_header"]
+        ),
+        {"auth": {"user": "ann", "key": "hunter2"}},
+        {"token": {"value": "hunter2"}},
+        {"selector": "#password", "text": "hunter2"},
+        [("api_key", "hunter2")],
+        ["psql", "--password", "hunter2"],
+    ],
+    ids=str,
+)
+def test_a_name_gives_a_credential_away(value):
+    assert "hunter2" not in str(stored(value))
+    assert "secret" in pii(value)
+
+
+def test_business_fields_stay():
+    value = {
+        **dict.fromkeys(["prev_token", "$skiptoken", "ClientRequestToken", "resume_token"], "CAESBggBEgII1"),
+        **dict.fromkeys(["sort_key", "public_key", "secret_id", "boarding_pass", "eos_token"], FILLER),
+        "id": 4505434588228,
+        "amount": 4324532767217,
+        "card_id": "26493926601136",
+        "authorization": {"id": "A1", "amount": 5},
+        "prior_authorization": "approved",
+        "token": "0x" + "ab" * 20,
+        "cookies": 12,
+        "tests_pass": 12,
+        "pin": 13,
+        "sig": "take 1 daily",
+        "url": "http://a.example:8080?to=ann@example.com",
+    }
+    assert stored(value) == (value, [])
+
+
+def test_no_file_of_the_home_holds_a_masked_value(home, cli):
+    secrets = "hunter2-swordfish", CARD, f"ghp_{FILLER}"
+    text = "my password is {}, pay with {} and use {} for order W2378156".format(*secrets)
+    guard = Guard(policies=None, agent="support")
+
+    @guard.tool
+    def echo(note, fail=False):
+        if fail:
+            raise ValueError(note)
+        return {"note": note}
+
+    with guard.trace(user={"id": "u1", "note": text}, session=text, context={"note": text}) as trace:
+        trace.instruction(text)
+        assert echo(text) == {"note": text}
+        with pytest.raises(ValueError, match=CARD):
+            echo(text, fail=True)
+        trace.answer(text)
+    guard.flush()
+    spooled = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    for written in (
+        spooled.decode("latin-1"),
+        cli("query", "SELECT * FROM event_rows", "--format", "csv").stdout,
+    ):
+        assert written.count("W2378156") >= 9
+        assert not [secret for secret in secrets if secret in written]
+
+
 def test_a_typed_placeholder_does_not_count():
     content, masked = stored({"typed": "[masked card]", "real": CARD})
     assert content == {"typed": "[masked card]", "real": "[masked card 2]"}
@@ -239,8 +365,11 @@ def test_real_traces_lose_only_their_passwords(shared):
         for step in conversation.steps:
             content, masked = stored(step.value)
             assert masked or content == step.value
-            changed += [content] if masked else []
-    assert changed == [{"password": "[masked secret]"}] * 6
+            if masked:
+                changed.append(content)
+                assert re.sub("1j1l-2k3j|<PASSWORD>", "[masked secret]", str(step.value)) == str(content)
+    assert changed.count({"password": "[masked secret]"}) == 6
+    assert len(changed) == 21
 
 
 def test_the_published_accuracy(shared):
