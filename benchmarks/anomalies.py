@@ -1,8 +1,9 @@
-"""Scores held-out public traces with a model trained on the others.
+"""Scores public traces with models trained on others, under many ways to split them.
 
 Run: python benchmarks/anomalies.py ../shared/data/traces
 """
 
+import random
 import sys
 import time
 from collections import Counter
@@ -27,78 +28,91 @@ def load(folder):
 
 def events(agent, calls):
     return [
-        Event(
-            b"",
-            b"",
-            0,
-            time or 0,
-            ACTION,
-            agent,
-            tool,
-            ALLOW,
-            0 if time else UNTIMED,
-            b"salt",
-            b"",
-            arguments,
-        )
-        for tool, arguments, time in calls
+        Event(b"", b"", 0, time or 0, ACTION, agent, tool, ALLOW, 0 if time else UNTIMED, b"salt", b"", args)
+        for tool, args, time in calls
     ]
 
 
-def held_out(traces, agent_of, fold_of):
-    """Each trace's findings under a model that saw nothing of its fold."""
-    found = {}
-    for fold in set(map(fold_of, traces)):
-        model, _ = train((agent_of(name), calls) for name, calls in traces.items() if fold_of(name) != fold)
-        for name, calls in traces.items():
-            if fold_of(name) == fold:
-                scorer = Scorer(model, "")
-                found[name] = [
-                    finding for event in events(agent_of(name), calls) for finding in scorer.feed(event)
-                ]
-    return found
+def kinds(model, calls):
+    scorer = Scorer(model, "")
+    return {found.policy_id.removeprefix(PREFIX) for e in events("agent", calls) for found in scorer.feed(e)}
 
 
-def one_agent(name):
-    return "agent"
-
-
-def by_domain(name):
-    source, second = name.split("/")[:2]
-    return second if source.startswith("agentdojo") else source.split("-")[1]
-
-
-def halves(name):
-    return sha256(name.encode()).digest()[0] % 2
-
-
-def by_file(name):
+def file_of(name):
     return name.split("/")[0]
 
 
-def main(folder):
-    traces = load(folder)
-    runaways = {name for name, calls in traces.items() if len(calls) > RUNAWAY_CALLS}
-    for agent_of in one_agent, by_domain:
-        for fold_of in halves, by_file:
-            flagged = {name: found for name, found in held_out(traces, agent_of, fold_of).items() if found}
-            others = flagged.keys() - runaways
-            kinds = Counter(
-                finding.policy_id.removeprefix(PREFIX) for name in others for finding in flagged[name]
-            )
-            print(
-                f"{agent_of.__name__}, {fold_of.__name__}: "
-                f"{len(runaways & flagged.keys())} of {len(runaways)} "
-                f"runaways, {len(others)} of {len(traces) - len(runaways)} others: {dict(kinds)}"
-            )
-    shifted = {name: calls for name, calls in traces.items() if by_domain(name) in ("retail", "airline")}
-    scored = held_out(shifted, one_agent, by_domain)
-    airline = [bool(scored[name]) for name in scored.keys() - runaways if by_domain(name) == "airline"]
-    print(f"trained on retail: {sum(airline)} of {len(airline)} other airline conversations")
-    for name, found in sorted(held_out(traces, one_agent, halves).items()):
-        for finding in found:
-            print(f"  {name} ({len(traces[name])} calls): {finding.reason}")
-    model, _ = train(("agent", calls) for calls in traces.values())
+def source_of(name):
+    return name.split("-")[0]
+
+
+def domain_of(name):
+    return name.split("/")[1] if source_of(name) == "agentdojo" else name.split("-")[1]
+
+
+def model_of(name):
+    return file_of(name).split("-", 1 if source_of(name) == "agentdojo" else 2)[-1]
+
+
+def half_of(name):
+    return sha256(name.encode()).digest()[0] % 2
+
+
+def splits(traces):
+    """Each kind of split, with its pairs of (names to train on, names to score)."""
+    names, chance = set(traces), random.Random(1)
+    for label, group_of in (
+        ("half", half_of),
+        ("file", file_of),
+        ("model", model_of),
+        ("domain", domain_of),
+        ("source", source_of),
+    ):
+        groups = [{n for n in names if group_of(n) == group} for group in sorted(set(map(group_of, names)))]
+        yield f"All but one {label}; that one", [(names - group, group) for group in groups]
+        if label != "half":
+            yield f"One {label}; all others", [(group, names - group) for group in groups]
+        if label in ("domain", "source"):
+            yield f"One {label}; one other", [(a, b) for a in groups for b in groups if a is not b]
+    files = sorted(set(map(file_of, names)))
+    drawn = [chance.sample(files, chance.randint(3, 15)) for _ in range(40)]
+    groups = [{name for name in names if file_of(name) in some} for some in drawn]
+    yield "3 to 15 files at random; the others", [(group, names - group) for group in groups]
+
+
+def measure(traces, pairs):
+    """Counts over the splits that give a model, and each one's share of other conversations flagged."""
+    counts, shares = Counter(), []
+    for learnt, scored in pairs:
+        model, _ = train(("agent", traces[name]) for name in learnt)
+        if model.agents:
+            here = Counter()
+            for name in scored:
+                group = "runaways" if len(traces[name]) > RUNAWAY_CALLS else "others"
+                here.update({group: 1, f"{group} flagged": bool(kinds(model, traces[name]))})
+            counts.update(here)
+            shares.append(here["others flagged"] / here["others"])
+    return counts, shares
+
+
+def row(label, counts, shares):
+    return (
+        f"| {label} | {len(shares)} | {counts['runaways flagged']} of {counts['runaways']} "
+        f"| {counts['others flagged'] / counts['others']:.1%} | {max(shares):.1%} |"
+    )
+
+
+def planted(traces):
+    """How many held-out conversations are flagged once a fault is put into them."""
+    model, _ = train(("agent", calls) for name, calls in traces.items() if half_of(name))
+    held = [calls for name, calls in traces.items() if not half_of(name) and 5 <= len(calls) <= 20]
+    faults = {
+        **{f"last call {n} more times": lambda c, n=n: c + c[-1:] * n for n in (10, 15, 20)},
+        "21 calls of an unknown tool": lambda c: c + [("wipe", b"%d" % n, None) for n in range(21)],
+        "calls reversed": lambda c: c[::-1],
+    }
+    for label, change in faults.items():
+        print(f"{label}: {sum(bool(kinds(model, change(calls))) for calls in held)} of {len(held)}")
     replayed = [events("agent", calls) for calls in traces.values()]
     started = time.process_time()
     for trace in replayed:
@@ -109,4 +123,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    loaded = load(sys.argv[1])
+    for name, pairs in splits(loaded):
+        print(row(name, *measure(loaded, pairs)))
+    planted(loaded)

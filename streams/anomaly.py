@@ -5,6 +5,7 @@ events, so a replay finds the same. Reasons name tools and counts, never a recor
 """
 
 import logging
+import math
 from hashlib import sha256
 from heapq import heappop, heappush
 from pathlib import Path
@@ -21,6 +22,7 @@ VERSION: Final = 1
 PREFIX: Final = "execproof.anomaly."
 FIRST: Final = ""  # what a trace's first call follows
 MINUTE: Final = 60_000_000
+NEW_ORDERS: Final = 0.02  # new steps are reported once the product of their doubts is below this
 REMEMBERED: Final = 4096  # different calls, and different tools, in each trace
 
 log = logging.getLogger("execproof")
@@ -35,16 +37,24 @@ class ToolHabits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Successors(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seen: int
     tools: frozenset[str]
+    doubt: float  # about how often a normal trace would have a new step that is as unlikely as one here
 
 
 class Habits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     traces: int
     median_calls: int
     calls: int
+    calls_with_other_tools: int  # a trace with a tool that history lacks may be another kind of task
     calls_a_minute: int | None  # None where history had no times
     tools: dict[str, ToolHabits]
     other_tool: ToolHabits
-    after: dict[str, Successors]  # only for tools whose successors history has all but exhausted
+    after: dict[str, Successors]  # only where a new successor would be a surprise
+    unsettled: frozenset[str] | None  # tools too rare to have a known place; None for a fixed routine
+
+    def is_new_step(self, previous: str, tool: str) -> bool:
+        if previous not in self.after or tool in self.after[previous].tools:
+            return False
+        return self.unsettled is None or (tool in self.tools and tool not in self.unsettled)
 
 
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -86,24 +96,44 @@ class Tally:
 class Scorer:
     """Judges one trace. Each kind of anomaly is reported once for each agent, at its first call."""
 
-    __slots__ = ("_agents", "_model", "_reported", "_source")
+    __slots__ = ("_agents", "_model", "_source")
 
     def __init__(self, model: Model, source: str) -> None:
         self._model = model
         self._source = source
-        self._agents: dict[str, tuple[Tally, str]] = {}
-        self._reported: tuple[tuple[str, str], ...] = ()
+        self._agents: dict[str, _Course] = {}
 
     def feed(self, event: Event) -> list[Finding]:
         if event.kind != ACTION or (habits := self._model.agents.get(event.agent)) is None:
             return []
-        tool = event.tool
-        tally, previous = self._agents.get(event.agent) or (Tally(), FIRST)
-        self._agents[event.agent] = tally, tool
-        of_tool, identical, in_minute = tally.add(
-            tool, event.content, None if event.flags & UNTIMED else event.time
-        )
-        usual = habits.tools.get(tool, habits.other_tool)
+        course = self._agents.get(event.agent) or self._agents.setdefault(event.agent, _Course(habits))
+        reasons = course.add(event.tool, event.content, None if event.flags & UNTIMED else event.time)
+        new = [kind for kind in reasons if kind not in course.reported]
+        course.reported += tuple(new)
+        return [Finding(PREFIX + kind, ALERT, False, reasons[kind], self._source) for kind in new]
+
+
+class _Course:
+    """What one agent has done in one trace."""
+
+    __slots__ = ("habits", "just_strayed", "most_calls", "new_steps", "previous", "reported", "tally")
+
+    def __init__(self, habits: Habits) -> None:
+        self.habits = habits
+        self.tally = Tally()
+        self.most_calls = habits.calls
+        self.previous = FIRST
+        self.new_steps: tuple[tuple[str, str], ...] = ()
+        self.just_strayed = False
+        self.reported: tuple[str, ...] = ()
+
+    def add(self, tool: str, arguments: bytes, time: int | None) -> dict[str, str]:
+        """The reason for each kind of anomaly that the trace shows with this call."""
+        habits = self.habits
+        of_tool, identical, in_minute = self.tally.add(tool, arguments, time)
+        usual = habits.tools.get(tool)
+        if usual is None:
+            usual, self.most_calls = habits.other_tool, habits.calls_with_other_tools
         reasons = {}
         if identical > usual.identical_calls:
             reasons["loop"] = (
@@ -115,21 +145,33 @@ class Scorer:
                 f"{tool} was called {of_tool} times; up to {usual.calls} is normal, "
                 f"and {usual.traces} of {habits.traces} learnt traces used it at all"
             )
-        if tally.calls > habits.calls:
+        if self.tally.calls > self.most_calls:
             reasons["runaway"] = (
-                f"the trace has made {tally.calls} calls; the median is {habits.median_calls}, "
-                f"and up to {habits.calls} is normal"
+                f"the trace has made {self.tally.calls} calls; the median is {habits.median_calls}, "
+                f"and up to {self.most_calls} is normal"
             )
         if habits.calls_a_minute and in_minute > habits.calls_a_minute:
             reasons["rate"] = f"{in_minute} calls in a minute; up to {habits.calls_a_minute} is normal"
-        if (successors := habits.after.get(previous)) and tool not in successors.tools:
-            place = f"after {previous}" if previous else "first"
-            reasons["order"] = f"{tool} came {place}, which it never did in {successors.seen} learnt cases"
-        if not reasons:
-            return []
-        new = [kind for kind in reasons if (event.agent, kind) not in self._reported]
-        self._reported += tuple((event.agent, kind) for kind in new)
-        return [Finding(PREFIX + kind, ALERT, False, reasons[kind], self._source) for kind in new]
+        if "order" not in self.reported and (reason := self._order(tool)):
+            reasons["order"] = reason
+        return reasons
+
+    def _order(self, tool: str) -> str:
+        """One new step is enough where history is settled; elsewhere it takes several."""
+        habits, previous = self.habits, self.previous
+        self.previous = tool
+        # For a roaming agent, the steps into and out of one misplaced call are one surprise.
+        is_same_surprise = self.just_strayed and habits.unsettled is not None
+        self.just_strayed = habits.is_new_step(previous, tool) and not is_same_surprise
+        if not self.just_strayed or (previous, tool) in self.new_steps:
+            return ""
+        self.new_steps += ((previous, tool),)
+        if math.prod(habits.after[before].doubt for before, _ in self.new_steps) >= NEW_ORDERS:
+            return ""
+        place = f"after {previous}" if previous else "first"
+        reason = f"{tool} came {place}, which it never did in {habits.after[previous].seen} learnt cases"
+        count = len(self.new_steps)
+        return f"{reason}; that makes {count} such steps in this trace" if count > 1 else reason
 
 
 class ModelFile:

@@ -10,14 +10,17 @@ from scipy import stats
 
 from execproof.schemas.events import ACTION, UNTIMED
 from execproof.sinks.database import Database
-from execproof.streams.anomaly import FIRST, VERSION, Habits, Model, Successors, Tally, ToolHabits
+from execproof.streams.anomaly import FIRST, NEW_ORDERS, VERSION, Habits, Model, Successors, Tally, ToolHabits
 
 Call = tuple[str, object, int | None]  # tool, a stand-in for its arguments, time
 
 MIN_TRACES: Final = 30  # for an agent, and for a tool to get limits of its own
 MIN_LIMIT: Final = 5
 TAIL: Final = 0.001  # the share of normal traces that may pass each limit
-NEW_ORDERS: Final = 0.02  # the share of normal traces that may show a new order, at worst
+SETTLED_TRACES: Final = 300  # a limit from fewer traces is widened
+MAX_WIDENING: Final = 3.5
+ROUTINE: Final = 0.01  # a routine is fixed if at most this share of traces has a step that no other has
+MAX_DOUBT: Final = 0.5  # past this, a new step says nothing
 MAX_CALLS_READ: Final = 10_000  # of one trace
 
 _SPREADS: Final = float(stats.norm.isf(TAIL) / stats.norm.ppf(0.9))
@@ -66,6 +69,7 @@ class _History:
     def __init__(self) -> None:
         self.calls: list[int] = []
         self.in_minute: list[int] = []
+        self.of_any_tool: list[int] = []
         self.of_tool: defaultdict[str, list[int]] = defaultdict(list)
         self.identical: defaultdict[str, list[int]] = defaultdict(list)
         self.after: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -79,6 +83,7 @@ class _History:
             peaks[call[0]] = of_tool, max(identical, peaks.get(call[0], (0, 0))[1])
             busiest = max(busiest, in_minute)
         self.calls.append(tally.calls)
+        self.of_any_tool.append(max(of_tool for of_tool, _ in peaks.values()))
         self.in_minute += [busiest] if busiest else []
         for tool, (of_tool, identical) in peaks.items():
             self.of_tool[tool].append(of_tool)
@@ -89,32 +94,51 @@ class _History:
             self.after[previous][tool] += 1
 
     def habits(self) -> Habits:
-        rare = [tool for tool, counts in self.of_tool.items() if len(counts) < MIN_TRACES]
-        pooled = [
-            [count for tool in rare for count in peaks[tool]] for peaks in (self.of_tool, self.identical)
-        ]
-        shared = [upper_limit(counts) if len(counts) >= MIN_TRACES else MIN_LIMIT for counts in pooled]
-        tools = {}
-        for tool, counts in self.of_tool.items():
-            limits = shared if len(counts) < MIN_TRACES else map(upper_limit, (counts, self.identical[tool]))
-            tools[tool] = ToolHabits(len(counts), *limits)
-        steps = sum(seen.total() for seen in self.after.values()) / len(self.calls)
+        traces = len(self.calls)
+        calls, any_tool = (_widened(upper_limit(peaks), traces) for peaks in (self.calls, self.of_any_tool))
+        unknown = _widened(MIN_LIMIT, 0)
+
+        def limit(peaks: list[int], widest: int) -> int:
+            fitted = upper_limit(peaks) if len(peaks) >= MIN_TRACES else MIN_LIMIT
+            return max(fitted, min(widest, _widened(fitted, len(peaks))))
+
+        pairs = [count for seen in self.after.values() for count in seen.values()]
+        steps = sum(pairs) / traces
+        is_routine = pairs.count(1) <= ROUTINE * traces
+        rare = frozenset(tool for tool, peaks in self.of_tool.items() if len(peaks) < MIN_TRACES)
         return Habits(
-            traces=len(self.calls),
+            traces=traces,
             median_calls=round(float(numpy.median(self.calls))),
-            calls=upper_limit(self.calls),
-            calls_a_minute=upper_limit(self.in_minute) if len(self.in_minute) >= MIN_TRACES else None,
-            tools=tools,
-            other_tool=ToolHabits(0, *shared),
-            after={
-                previous: Successors(seen.total(), frozenset(seen))
-                for previous, seen in self.after.items()
-                if _chance_of_new(seen) * steps < NEW_ORDERS
+            calls=calls,
+            calls_with_other_tools=2 * calls,
+            calls_a_minute=limit(self.in_minute, calls) if len(self.in_minute) >= MIN_TRACES else None,
+            tools={
+                tool: ToolHabits(
+                    len(peaks), limit(peaks, any_tool), limit(self.identical[tool], min(any_tool, unknown))
+                )
+                for tool, peaks in self.of_tool.items()
             },
+            other_tool=ToolHabits(0, unknown, unknown),
+            after={
+                previous: Successors(seen.total(), frozenset(seen), round(doubt, 6))
+                for previous, seen in self.after.items()
+                if (doubt := _doubt(seen, steps, is_routine)) < MAX_DOUBT
+            },
+            unsettled=None if is_routine else rare,
         )
 
 
-def _chance_of_new(seen: Counter[str]) -> float:
-    """Good-Turing: the next successor is new about as often as the past ones were seen just once."""
+def _widened(limit: int, traces: int) -> int:
+    """The error of an estimate falls with the square root of its evidence."""
+    return round(limit * min(MAX_WIDENING, max(1, math.sqrt(SETTLED_TRACES / max(1, traces)))))
+
+
+def _doubt(seen: Counter[str], steps: float, is_routine: bool) -> float:
+    """Good-Turing: the next successor is new about as often as the past ones were seen just once.
+
+    An agent with no fixed routine may just not have met another kind of task yet, so there one new step
+    is enough only once the place is settled.
+    """
     once = sum(count == 1 for count in seen.values())
-    return float(stats.beta.median(once + 1, seen.total() - once + 1))
+    doubt = steps * float(stats.beta.median(once + 1, seen.total() - once + 1))
+    return doubt if is_routine else max(doubt, NEW_ORDERS * SETTLED_TRACES / seen.total())

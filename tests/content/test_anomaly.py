@@ -1,4 +1,5 @@
 import json
+import random
 import runpy
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def test_each_kind_and_its_normal_twin():
     assert found(calls("find", *["read"] * 6, same=True)).keys() == {"loop"}
     assert found(calls("find", *["read"] * 6, pause=1)).keys() == {"rate"}
     assert found(calls("find", "read", *["export"] * 5)) == {}
-    assert "2 of 302 learnt traces" in found(calls("find", "read", *["export"] * 6))["burst"]
+    assert "2 of 302 learnt traces" in found(calls("find", "read", *["export"] * 15))["burst"]
     assert "runaway" in found(calls("find", *["read"] * 50))
 
 
@@ -83,16 +84,26 @@ def test_a_bad_file_keeps_the_last_good_model(tmp_path, caplog):
             models.load()
 
 
-@pytest.mark.parametrize("agents", ["one_agent", "by_domain"])
-def test_held_out_public_traces(shared, agents):
+def test_a_roaming_agent_needs_more_evidence_for_an_order():
+    chance = random.Random(0)
+    extras = [f"extra{n}" for n in range(40)]
+    history = [calls("find", "read", "refund", *chance.sample(extras, 2)) for _ in range(1000)]
+    assert found(calls("refund"), history).keys() == {"order"}
+    assert found(calls("refund"), history[:200]) == {}
+    assert (
+        "2 such steps" in found(calls("read", "refund", "extra1", "find", "refund"), history[:200])["order"]
+    )
+    assert found(calls("unknown", "find", "read"), history) == {}
+    assert found(calls("unknown")).keys() == {"order"}
+
+
+def test_held_out_public_traces(shared):
     traces = evaluation["load"](shared / "data" / "traces")
-    findings = evaluation["held_out"](traces, evaluation[agents], evaluation["halves"])
-    flagged = {name for name in findings if findings[name]}
-    runaways = {name for name in traces if len(traces[name]) > 90}
-    assert len(runaways) == 3 and runaways <= flagged
-    others = len(flagged - runaways)
-    assert others <= 0.02 * (len(traces) - 3)
-    assert f"| 3 of 3 | {others} (" in (ROOT / "docs" / "anomalies.md").read_text()
+    for label, pairs in evaluation["splits"](traces):
+        counts, shares = evaluation["measure"](traces, pairs)
+        assert counts["runaways flagged"] == counts["runaways"] > 0
+        assert max(shares) <= 0.02
+        assert evaluation["row"](label, counts, shares) in (ROOT / "docs" / "anomalies.md").read_text()
 
 
 def test_from_stored_history_to_a_sealed_violation(home, cli):
@@ -107,9 +118,9 @@ def test_from_stored_history_to_a_sealed_violation(home, cli):
         return trace.id
 
     assert "no agent has 30 traces" in cli("anomaly", "train", code=2).stderr
-    for number in range(40):
+    for number in range(300):
         work(number, number + 1)
-    assert "'support': 40 traces" in cli("anomaly", "train", "--days", 1).stdout
+    assert "'support': 300 traces" in cli("anomaly", "train", "--days", 1).stdout
     assert (
         json.loads((home / "anomaly" / "model.json").read_text())["agents"]["support"]["calls_a_minute"] == 5
     )
