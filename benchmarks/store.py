@@ -30,7 +30,7 @@ def one_round():
     """Every real trace, into a new store. Returns CPU microseconds an event, and bytes on disk."""
     with scratch_home(), StoreAccess.shared(load_settings()) as access, access.use() as store:
         importer = Importer(RETAIL, access.settings)
-        importer.run(read_conversations(trace_files(), int), lambda _: ())
+        importer.run(read_conversations(trace_files(), int), lambda _: {})
         importer.flush()
         times = {
             "ingest": cpu(access.catch_up),

@@ -47,6 +47,7 @@ class PastTrace(Trace):
     guard: "PastGuard"
     enforce = False
     source = ""
+    variant = ""
 
     def __init__(self, *trace: Any) -> None:
         super().__init__(*trace)
@@ -80,7 +81,7 @@ class PastTrace(Trace):
                 self.guard.keep(self.events)
 
     def _start_detail(self) -> dict[str, Any]:
-        return {"source": self.source}
+        return {"source": self.source} | ({"variant": self.variant} if self.variant else {})
 
 
 class PastGuard(Guard):
@@ -93,15 +94,20 @@ class PastGuard(Guard):
         *,
         started: int | None = None,
         whole: bool = True,
+        variant: str = "",
         agent: str | None = None,
         user: Mapping[str, Any] | str | None = None,
         session: str | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> PastTrace:
-        """`whole` says that this is all of the trace, so that workers drop a second import of its id."""
+        """`whole` says that this is all of the trace, so that workers drop a second import of its id.
+
+        `variant` tells it from traces that differ only in masked values.
+        """
         name = self.agent if agent is None else checked_name(agent, "an agent")
         trace = PastTrace(self, new_trace_id(trace_id), name, user, session, context)
-        trace.source, trace.flags = source, IMPORTED | (WHOLE if whole else 0)
+        trace.source, trace.variant = source, variant
+        trace.flags = IMPORTED | (WHOLE if whole else 0)
         trace.at(started)
         return trace
 

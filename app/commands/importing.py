@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def import_(
     files: Annotated[
-        list[Path], typer.Argument(help="JSON or JSON Lines, gzipped or not, or folders of them.")
+        list[Path], typer.Argument(help="JSON or JSON Lines, gzipped or not, or folders of them; - is stdin.")
     ],
     policies: Annotated[
         Path | None, typer.Option(help="A policy file or folder to judge the calls by.")
@@ -51,6 +51,7 @@ def import_(
     except re.error as error:
         raise InputError(f"--failed-if: {error}") from None
     importer = Importer(policies, settings, policy_set=policy_set, agent=agent, failure=failure)
+    size = sum(path.stat().st_size for path in paths if path.is_file())
     outcome, console = importer.outcome, Console(stderr=True)
     with ExitStack() as stack:
         access = None
@@ -60,8 +61,8 @@ def import_(
             access = stack.enter_context(StoreAccess.shared(settings))
         stopped, violations = None, None
         with Progress(console=console) as progress:
-            reading = progress.add_task("Importing", total=sum(path.stat().st_size for path in paths) or None)
-            conversations = read_conversations(paths, lambda size: progress.advance(reading, size))
+            reading = progress.add_task("Importing", total=size or None)
+            conversations = read_conversations(paths, lambda read: progress.advance(reading, read))
             try:
                 if access:
                     access.catch_up()
@@ -83,20 +84,29 @@ def import_(
         raise Unavailable("Kafka does not have every event yet. They are in the spool: run `execproof ship`")
 
 
-def _lookup(access: "StoreAccess | None") -> Callable[[list[str]], set[str]]:
-    def known(trace_ids: list[str]) -> set[str]:
+def _lookup(access: "StoreAccess | None") -> Callable[[list[str]], dict[str, str]]:
+    from execproof.sinks.store import in_pages
+
+    sql = (
+        "SELECT trace_id, JSONExtractString(detail, 'variant') FROM event_rows FINAL"
+        " WHERE seq = 0 AND trace_id IN {ids:Array(String)}"
+    )
+
+    def known(trace_ids: list[str]) -> dict[str, str]:
         nonlocal access
         if access is None:
-            return set()
+            return {}
         try:
             with access.use() as store:
-                return {summary.trace_id for summary in store.traces_by_id(trace_ids)}
+                stored = [summary.trace_id for summary in store.traces_by_id(trace_ids)]
+                variants = {row[0]: row[1] for ids in in_pages(stored) for row in store.select(sql, ids=ids)}
+                return {trace_id: variants.get(trace_id, "") for trace_id in stored}
         except Unavailable:
             if not access.settings.kafka:
                 raise
             typer.echo("ClickHouse is out of reach, so all is sent. Workers drop what they have.", err=True)
             access = None
-            return set()
+            return {}
 
     return known
 

@@ -8,7 +8,7 @@ import msgspec
 
 from execproof.producers.capture import capture
 from execproof.producers.masking import mask
-from execproof.schemas.events import ACTION, OBSERVATION, USAGE
+from execproof.schemas.events import ACTION, OBSERVATION, USAGE, to_json
 
 SYSTEM: Final = "system"  # a system prompt, which is never an instruction
 UNPARSED: Final = "unparsed"  # messages that a tracer cut short, kept as the text that is left
@@ -32,17 +32,22 @@ class Conversation(msgspec.Struct):
     context: dict[str, Any] = {}
     origin: str = ""  # file and line, for messages
 
-    def trace_id(self) -> str:
-        """Derived from the id and the masked content: a short secret could be found from its hash.
+    def digests(self) -> tuple[str, str]:
+        """The usual trace id, and a hash of the real content if that id leaves out a masked value.
 
-        Without an id, personal data stays in, since it may be all that tells two conversations apart.
+        A short secret could be found from the second, so it must never be stored without a key.
+        Without an id, personal data stays in the first, since it may be all that tells two apart.
         """
         steps = [[step.kind, step.tool, step.value, step.time] for step in self.steps if step.kind != USAGE]
-        digest = sha256(b"execproof/import/v1\0")
+        public, hidden = sha256(b"execproof/import/v1\0"), []
         for part in [self.id, self.user, self.context.get("otel_trace_id", "")], *steps:
             canonical = msgspec.to_builtins(capture(part), order="sorted")
-            digest.update(mask(canonical, personal=bool(self.id))[0])
-        return digest.hexdigest()[:32]
+            content, _, masked = mask(canonical, personal=bool(self.id))
+            public.update(content)
+            hidden += [canonical] if masked else []
+        return public.hexdigest()[:32], sha256(
+            public.digest() + to_json(hidden)
+        ).hexdigest() if hidden else ""
 
 
 def pair_results(steps: list[Step]) -> None:

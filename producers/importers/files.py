@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,15 +13,19 @@ from pathlib import Path
 from typing import Any, Final, TextIO
 
 from execproof.producers.importers.conversation import SYSTEM, Conversation, Step
-from execproof.producers.importers.exchanges import Exchanges, request_steps
+from execproof.producers.importers.exchanges import Exchanges, request_steps, response_steps
 from execproof.producers.importers.genai import conversation_of
-from execproof.producers.importers.messages import first, is_message, steps_of, steps_of_all, to_time
+from execproof.producers.importers.messages import first, is_message, steps_of_all, steps_of_each, to_time
 from execproof.producers.importers.spans import Span, holds_spans, read_spans
 from execproof.schemas.errors import InputError
 
-MAX_DOCUMENT_CHARS: Final = 512 << 20  # one line of JSON Lines, or a whole JSON file
+MAX_DOCUMENT_CHARS: Final = 256 << 20  # one line of JSON Lines, or a whole JSON file
 FORMS: Final = "OpenAI chat, OpenAI Responses, Anthropic messages, LangChain messages, OTLP and span lists"
 
+STDIN: Final = Path("-")
+
+_Row = tuple[str, list[Step]]  # a message's steps, after the conversation that it names
+_ID_FIELDS: Final = ("conversation_id", "session_id", "sessionId", "thread_id")
 _NOT_SPACE: Final = re.compile(r"\S")
 
 
@@ -29,7 +34,7 @@ def list_files(paths: Iterable[Path]) -> list[Path]:
     files = []
     for path in paths:
         found = sorted(filter(_is_log, path.rglob("*"))) if path.is_dir() else [path]
-        if not found or not path.exists():
+        if not found or not (path.exists() or path == STDIN):
             raise InputError(f"{path}: " + ("no such file" if found else "holds no .json or .jsonl file"))
         files += found
     return files
@@ -97,12 +102,12 @@ class _FileReader:
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self._exchanges = Exchanges()
-        self._loose: list[Step] = []
+        self._loose: list[_Row] = []
 
     def read(self, record: Any, origin: str) -> Iterator[Conversation]:
         if isinstance(record, list):
-            if record and is_message(record[0]):
-                yield _checked(Conversation("", steps_of_all(record), origin=origin))
+            if _holds_messages(record):
+                yield from _conversations(_rows(record), origin)
                 return
             for number, item in enumerate(record, 1):
                 try:
@@ -118,23 +123,41 @@ class _FileReader:
         elif "messages" in record or isinstance(record.get("input"), list):
             yield _checked(_conversation(record, origin))
         elif is_message(record):
-            self._loose += steps_of(record)
+            self._loose += _rows([record])
         else:
             fields = ", ".join(repr(name[:30]) for name in list(record)[:8]) or "none"
             raise ValueError(f"unknown form: an object with the fields {fields}. Known forms are {FORMS}")
 
     def finish(self, origin: str) -> list[Conversation]:
-        loose = [Conversation("", self._loose, origin=origin)] if self._loose else []
-        return [_checked(conversation) for conversation in self._exchanges.conversations + loose]
+        return [*map(_checked, self._exchanges.conversations), *_conversations(self._loose, origin)]
+
+
+def _rows(messages: list[Any]) -> list[_Row]:
+    read = zip(steps_of_each(messages), messages, strict=True)
+    return [(str(first(message, *_ID_FIELDS) or ""), steps) for steps, message in read]
+
+
+def _conversations(rows: list[_Row], origin: str) -> list[Conversation]:
+    """Rows from a database may interleave. One that names no conversation joins the row before it."""
+    named: defaultdict[str, list[Step]] = defaultdict(list)
+    current = next((name for name, _ in rows if name), "")
+    for name, steps in rows:
+        current = name or current
+        named[current] += steps
+    return [_checked(Conversation(name, steps, origin=origin)) for name, steps in named.items()]
 
 
 def _conversation(record: dict[str, Any], origin: str) -> Conversation:
     steps = request_steps(record)
-    if "messages" not in record:
+    if isinstance(record.get("response"), dict):
+        steps += response_steps(record["response"])
+    elif record.get("choices"):
+        steps += response_steps(record)
+    elif "messages" not in record or _holds_messages(record.get("output")):
         steps += steps_of_all(record.get("output"))
-    if steps and not any(step.time for step in steps):
+    if steps and not steps[0].time:
         steps[0].time = to_time(first(record, "timestamp", "created_at"))
-    name = first(record, "id", "conversation_id", "session_id", "thread_id")
+    name = first(record, "id", *_ID_FIELDS)
     user, agent, context = first(record, "user", "user_id"), record.get("agent"), record.get("context")
     return Conversation(
         id="" if name is None else str(name),
@@ -144,6 +167,10 @@ def _conversation(record: dict[str, Any], origin: str) -> Conversation:
         context=context if isinstance(context, dict) else {},
         origin=origin,
     )
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def _checked(conversation: Conversation) -> Conversation:
@@ -156,7 +183,7 @@ def _records(path: Path, advance: Callable[[int], None]) -> Iterator[tuple[str, 
     """The file's JSON values, each with its place."""
     line = done = 0
     try:
-        with path.open("rb") as raw:
+        with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as raw:
             stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             with io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape") as text:
                 for line, record in _values(text, path):
@@ -179,7 +206,7 @@ def _values(text: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
         try:
             values = list(_document(line, path, number))
         except InputError:
-            if not is_first:
+            if not is_first and line.strip() not in ("{", "["):  # else an indented document starts here
                 raise
             rest = text.read(max(0, MAX_DOCUMENT_CHARS + 1 - len(line)))
             if line.lstrip().startswith("{") and re.match(r'\s*^\{".*\}$', rest, re.MULTILINE):

@@ -7,6 +7,8 @@ field names do not clash, so one reader serves all of them. Bad input raises Val
 import ast
 import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -22,6 +24,7 @@ _ROLES = {
 }
 _CALL_ENDINGS = ("_call", "tool_use")
 _RESULT_ENDINGS = ("_call_output", "tool_result", "_call_response")
+_HOSTED_ARGUMENTS = ("action", "queries", "code")
 _THINKING = ("thinking", "reasoning", "redacted_thinking")
 _NO_CONTENT = ("item_reference", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
 
@@ -56,8 +59,12 @@ def decoded(value: Any) -> Any:
 
 def parameters(arguments: Any) -> dict[str, Any]:
     """Arguments that are not an object, such as a model's broken JSON, are kept under `input`."""
-    value = decoded(arguments)
-    return value if isinstance(value, dict) else {} if value in (None, "") else {"input": value}
+    value = arguments
+    if isinstance(value, str) and value.startswith('"{'):  # encoded twice
+        with suppress(ValueError):
+            value = json.loads(value)
+    value = decoded(value)
+    return value if isinstance(value, dict) else {} if value in (None, "", "null") else {"input": value}
 
 
 def to_time(value: Any) -> int | None:
@@ -108,18 +115,20 @@ def is_message(value: Any) -> bool:
     return "role" in value or "lc" in value or is_item or kind.lower() in _ROLES
 
 
-def steps_of_all(messages: Any) -> list[Step]:
-    steps = []
+def steps_of_each(messages: Any) -> Iterator[list[Step]]:
     for number, message in enumerate(as_list(messages, "`messages`"), 1):
         try:
-            steps += steps_of(message)
+            yield steps_of(message)
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
-    return steps
+
+
+def steps_of_all(messages: Any) -> list[Step]:
+    return [step for steps in steps_of_each(messages) for step in steps]
 
 
 def steps_of(message: Any) -> list[Step]:
-    message = _unwrap_langchain(as_object(message, "a message"))
+    message = _unwrapped(as_object(message, "a message"))
     role = str(first(message, "role", "type")).strip().lower().removesuffix("chunk").removesuffix("message")
     kind = _ROLES.get(role)
     if kind is None:
@@ -136,7 +145,10 @@ def steps_of(message: Any) -> list[Step]:
     return steps
 
 
-def _unwrap_langchain(message: dict[str, Any]) -> dict[str, Any]:
+def _unwrapped(message: dict[str, Any]) -> dict[str, Any]:
+    """The message inside one of LangChain's envelopes, or a log's."""
+    if "content" not in message and isinstance(message.get("message"), dict):
+        return {**message, **message["message"]}
     if "lc" in message:
         name = as_list(message.get("id"), "`id`")[-1:] or [""]
         return {"type": name[0], **as_object(message.get("kwargs"), "`kwargs`")}
@@ -150,7 +162,11 @@ def _spoken(message: dict[str, Any], kind: str) -> list[Step]:
     if thinking := first(message, "reasoning_content", "reasoning"):
         steps.append(Step(THOUGHT, _text(thinking)))
     content = first(message, "content", "parts", "refusal")
-    if not message.keys() & {"content", "parts", "refusal", "tool_calls", "function_call"} and kind != ANSWER:
+    may_be_silent = kind == ANSWER and not message.keys() & {"text", "message", "value"}
+    if (
+        not message.keys() & {"content", "parts", "refusal", "tool_calls", "function_call"}
+        and not may_be_silent
+    ):
         raise ValueError("a message needs `content`")
     if unknown := [name for name in message if _is_unknown_call_field(name) and message[name]]:
         raise ValueError(f"unknown field {unknown[0][:40]!r}; tool calls belong in `tool_calls`")
@@ -161,8 +177,10 @@ def _spoken(message: dict[str, Any], kind: str) -> list[Step]:
             texts.append(_text(part))
         else:
             steps += special
-    in_content = {step.call_id for step in steps if step.kind == ACTION}
-    steps += [call for call in map(_call, _listed_calls(message)) if call.call_id not in in_content]
+    in_content = {(step.tool, step.call_id) for step in steps if step.kind == ACTION}
+    steps += [
+        call for call in map(_call, _listed_calls(message)) if (call.tool, call.call_id) not in in_content
+    ]
     if (text := "\n".join(filter(None, texts))) or (kind == INSTRUCTION and not steps):
         first_call = next((index for index, step in enumerate(steps) if step.kind == ACTION), None)
         if first_call is None:
@@ -182,7 +200,9 @@ def _is_unknown_call_field(name: object) -> bool:
 
 def _listed_calls(message: dict[str, Any]) -> list[Any]:
     for source in message, as_object(message.get("additional_kwargs") or {}, "`additional_kwargs`"):
-        calls = as_list(source.get("tool_calls"), "`tool_calls`")
+        calls = as_list(decoded(source.get("tool_calls")), "`tool_calls`")  # databases keep them as text
+        invalid = as_list(source.get("invalid_tool_calls"), "`invalid_tool_calls`")
+        calls = calls + [call for call in invalid if isinstance(call, dict) and call.get("name")]
         if calls or source.get("function_call"):
             return calls or [source["function_call"]]
     return []
@@ -217,7 +237,9 @@ def _call(call: Any) -> Step:
     name = first(inner, "name", "tool.name")
     if not isinstance(name, str) or not name:
         raise ValueError("a tool call needs a `name`")
-    arguments = first(inner, "arguments", "args", "input", "tool.args", "action", "queries", "code")
+    arguments = first(
+        inner, "arguments", "args", "input", "tool.args", "parameters", "params", *_HOSTED_ARGUMENTS
+    )
     return Step(ACTION, parameters(arguments), name, str(first(call, "call_id", "id", "toolUseId") or ""))
 
 

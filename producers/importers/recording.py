@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
@@ -12,6 +12,7 @@ from execproof.producers.importers.conversation import Conversation, Step, pair_
 from execproof.producers.past import PastGuard, PastTrace
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import ACTION, OBSERVATION, USAGE, Event
+from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 
 LOOKUP_STEPS: Final = 20_000  # conversations wait until they have this many steps, for one look in the store
@@ -66,29 +67,45 @@ class Importer(PastGuard):
         self.outcome = Outcome()
         self._names_agent = bool(agent)
         self._failure = failure
-        self._seen: set[str] = set()
-        self._known: Collection[str] = ()
+        self._pseudonym = Keyring(settings.home).pseudonym
+        self._key_name = self._pseudonym("\0variants")[:8]
+        self._seen: dict[str, str] = {}  # this and the next have each trace id's variant
+        self._known: Mapping[str, str] = {}
 
     def run(
-        self, conversations: Iterable[Conversation], known: Callable[[list[str]], Collection[str]]
+        self, conversations: Iterable[Conversation], known: Callable[[list[str]], Mapping[str, str]]
     ) -> None:
-        """`known` says which of some trace ids the store already holds."""
+        """`known` says which of some trace ids the store already holds, each with its variant."""
         for batch in _batches(conversations):
-            trace_ids = [conversation.trace_id() for conversation in batch]
-            self._known = known(trace_ids)
-            for conversation, trace_id in zip(batch, trace_ids, strict=True):
+            names = [
+                (usual, real and self._pseudonym(real)) for usual, real in map(Conversation.digests, batch)
+            ]
+            self._known = known([name for pair in names for name in pair if name])
+            for conversation, (usual, keyed) in zip(batch, names, strict=True):
+                variant = keyed and f"{self._key_name}:{keyed}"
+                is_twin = keyed in self._known or (keyed and self._is_taken(usual, variant))
+                trace_id = keyed if is_twin else usual
                 is_repeat = trace_id in self._seen
-                self._seen.add(trace_id)
+                self._seen[trace_id] = self._known.get(trace_id, variant)
                 self.outcome.skipped += is_repeat or trace_id in self._known
                 # A stored one is judged again but not kept, so that totals across traces stay the same.
                 if not is_repeat and (trace_id not in self._known or self.engine()):
-                    self._record(conversation, trace_id)
+                    self._record(conversation, trace_id, variant)
 
-    def _record(self, conversation: Conversation, trace_id: str) -> None:
+    def _is_taken(self, trace_id: str, variant: str) -> bool:
+        """Whether the id belongs to a conversation with other masked values.
+
+        One that was erased, or imported under another home's key, cannot be compared and counts as the same.
+        """
+        holder = self._seen.get(trace_id) or self._known.get(trace_id, "")
+        return holder.startswith(self._key_name) and holder != variant
+
+    def _record(self, conversation: Conversation, trace_id: str, variant: str) -> None:
         try:
             with self.past_trace(
                 trace_id,
                 "import",
+                variant=variant,
                 started=started(conversation.steps),
                 agent=None if self._names_agent else conversation.agent or None,
                 user=conversation.user or None,

@@ -144,6 +144,24 @@ def test_a_run_after_a_bad_line_duplicates_nothing_and_keeps_the_totals(shared, 
     run("verify")
 
 
+def test_conversations_that_differ_only_in_masked_values_are_all_kept(sql, tmp_path):
+    def imported(*results):
+        (tmp_path / "log.jsonl").write_text("".join(refund("a", 5, result=text) for text in results))
+        return run("import", "log.jsonl")
+
+    visa, master, amex = "4111111111111111", "5555555555554444", "378282246310005"
+    assert "Imported 2 traces with 2 actions. Skipped 2" in imported(visa, master, visa, master)
+    assert "Imported 1 trace with 1 action. Skipped 1" in imported(amex, master)
+    assert "Imported 0 traces with 0 actions. Skipped 3" in imported(master, amex, visa)
+    assert "Imported 2 traces" in imported("ann@example.com", "bob@example.com")
+    assert sql("SELECT count() FROM traces") == [(5,)]
+    run("verify")
+
+
+def test_standard_input(home, cli):
+    assert "Imported 1 trace" in cli("import", "-", input=refund("a", 100)).stdout
+
+
 def test_rules_over_time_need_times(shared, sql, tmp_path):
     (tmp_path / "log.jsonl").write_text(refund("a", 100, time=None) + refund("b", 900, time=None))
     printed = run("import", "log.jsonl", "--policies", shared / "policies" / "shop.yaml")

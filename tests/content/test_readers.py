@@ -69,7 +69,7 @@ def ran(conversation):
     ],
 )
 def test_a_file_reads_the_same_however_it_is_saved(read, content):
-    assert [found.trace_id() for found in read(content)] == [read(LINE)[0].trace_id()]
+    assert [found.digests()[0] for found in read(content)] == [read(LINE)[0].digests()[0]]
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,45 @@ def test_results_find_their_calls(read):
     ]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"messages": [user("a")], "response": {"choices": [{"message": calls(("1", "f", '{"n": 9}'))}]}},
+        {"messages": [user("a")], "choices": [{"message": calls(("1", "f", '{"n": 9}'))}]},
+        {"messages": [user("a")], "output": [calls(("1", "f", '{"n": 9}'))]},
+        [user("a"), calls(("1", "f", json.dumps('{"n": 9}')))],
+        [user("a"), {"type": "assistant", "message": calls(("1", "f", '{"n": 9}'))}],
+        [user("a"), {"role": "assistant", "tool_calls": '[{"name": "f", "parameters": {"n": 9}}]'}],
+        [user("a"), {"type": "ai", "content": "", "invalid_tool_calls": [{"name": "f", "args": "{'n': 9}"}]}],
+    ],
+)
+def test_a_call_is_found_wherever_a_log_keeps_it(read, content):
+    assert ran(read(content)[0]) == [("f", {"n": 9}, None)]
+
+
+def test_rows_of_several_conversations_are_sorted(read):
+    rows = [
+        user("a") | {"session_id": 1},
+        user("b") | {"session_id": 2},
+        reply("c"),
+        reply("d") | {"session_id": 1},
+    ]
+    for content in rows, "\n".join(map(json.dumps, rows)).encode():
+        found = {each.id: [step.value for step in each.steps] for each in read(content)}
+        assert found == {"1": ["a", "d"], "2": ["b", "c"]}
+
+
+def test_compact_and_indented_documents_may_be_joined(read):
+    assert len(read(LINE + b"\n" + json.dumps(CHAT, indent=2).encode())) == 2
+
+
 def test_a_trace_id_follows_id_and_content_but_not_secrets(read):
     def trace_id(id, text):
-        return read({"id": id, "messages": [user(text)]})[0].trace_id()
+        return read({"id": id, "messages": [user(text)]})[0].digests()[0]
 
     assert len({trace_id("a", "x"), trace_id("b", "x"), trace_id("a", "y")}) == 3
     assert trace_id("a", "4111111111111111") == trace_id("a", "5555555555554444")
-    ordered = [read([calls(("1", "f", text))])[0].trace_id() for text in ('{"a":1,"b":2}', '{"b":2,"a":1}')]
+    ordered = [read([calls(("1", "f", text))])[0].digests()[0] for text in ('{"a":1,"b":2}', '{"b":2,"a":1}')]
     assert ordered[0] == ordered[1]
     assert trace_id(None, "a@example.com") != trace_id(None, "b@example.com")
 
@@ -263,7 +295,7 @@ def test_any_wrong_type_is_read_or_refused(read):
     outcomes = set()
     for mutated in (mutated for sample in samples for mutated in mutations(sample)):
         try:
-            outcomes.add(all(len(found.trace_id()) == 32 for found in read(mutated)))
+            outcomes.add(all(len(found.digests()[0]) == 32 for found in read(mutated)))
         except InputError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
