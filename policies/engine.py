@@ -181,14 +181,16 @@ class Engine:
             raise ValueError("a step that is counted needs an id")
         policies = self.policies
         try:
-            for _ in range(MAX_RACES):
+            for race in range(MAX_RACES):
                 scope = self._scope(step, plan)
                 demands = [Demand.of(counter, counted, scope) for counter, counted in plan.counters]
                 ledger = Ledger(self.state, step, action_id or "call")
                 for demand in demands:
-                    ledger.read(policies.name, demand, scope)
+                    ledger.read(policies.name, demand, scope, not (race or policies.uses_opa))
                 judgement = judge(policies, plan, scope, obstacle_to_counting(demands), approved)
                 if enforce and judgement.deciders:
+                    if ledger.guessed:
+                        continue
                     return self._decision(judgement, scope, enforce, approved, ledger.counts)
                 ledger.note("attempted", spans)
                 if ledger.commit():

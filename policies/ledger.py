@@ -51,10 +51,11 @@ class Ledger:
         self._changes: list[Change] = []
         self._added: list[tuple[Count, Decimal]] = []
         self._writes = False
+        self.guessed = False  # then the totals are known to be right only once `commit` succeeds
         self.counts: list[Count] = []
         self.held: list[Held] = []
 
-    def read(self, set_name: str, demand: Demand, scope: Scope) -> None:
+    def read(self, set_name: str, demand: Demand, scope: Scope, may_guess: bool) -> None:
         """Put the counter's total in the scope, and prepare the step's addition."""
         counter, series, state, now = demand.counter, demand.series, self._state, self._step.now or 0
         if isinstance(series, Doubt):
@@ -63,7 +64,11 @@ class Ledger:
         key = counter_key(state, set_name, counter, series)
         since = now - counter.rolling if counter.rolling else None
         amount = demand.amount if isinstance(demand.amount, Decimal) else None
-        stored = seen = state.read(key, "" if amount is None else self._action_id, since)
+        if may_guess and amount is not None and since is None and (stored := state.guess(key)):
+            self.guessed = True
+        else:
+            stored = state.read(key, "" if amount is None else self._action_id, since)
+        seen = stored
         if stored.earlier is not None:  # the same action again: it reads what it first read
             if stored.earlier.amount != amount:
                 raise Unavailable("this action's id was already counted with another amount")

@@ -30,7 +30,7 @@ def to_decimal(number: int | float | Decimal) -> Decimal:
 def to_double(exact: Decimal) -> float:
     """The double that compares with any number of up to 15 digits as `exact` does."""
     text = str(exact)
-    if len(text) <= 15 and text.lstrip("-").replace(".", "").isdigit():
+    if len(text) <= 15 and "E" not in text and exact.is_finite():
         return float(text)
     if not exact.is_finite() or not -330 < exact.adjusted() < 309:
         raise Doubt("is not a finite number")

@@ -64,7 +64,7 @@ class Change(msgspec.Struct, gc=False):
         """The addition as it is stored; empty if one is given back."""
         if self.amount is None or self.amount.is_signed():
             return ""
-        return f"{self.read.ordinal + 1} {self.read.total} {self.amount}"
+        return f"{self.read.ordinal + 1} {self.read.total!s} {self.amount!s}"
 
 
 class State(ABC):
@@ -81,6 +81,10 @@ class State(ABC):
 
     @abstractmethod
     def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading: ...
+
+    def guess(self, key: str) -> Reading | None:
+        """What `read` probably gives, for a key that will be added to: `commit` fails if it was wrong."""
+        return None
 
     @abstractmethod
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:

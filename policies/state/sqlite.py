@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from execproof.policies.state.base import VERSION, Change, Reading, State
+from execproof.policies.values import EXACT
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.files import private_folder
 
 BUSY_SECONDS = 10
 _SWEEP_EVERY = 500  # commits
 _SWEEP_KEYS = 1000
+_REMEMBERED_KEYS = 10_000
 
 _SCHEMA = f"""
 BEGIN;
@@ -40,8 +42,9 @@ _READ_FIXED = _READ.format("NULL")
 _READ_ROLLING = _READ.format(
     "(SELECT group_concat(entry) FROM additions INDEXED BY rolling WHERE key = ?1 AND time <= ?3)"
 )
+# The total is compared too, since a key that was erased and used again repeats its ordinals.
 _UPDATE = """UPDATE totals SET ordinal = ordinal + 1, total = ?, expires = max(expires, ?)
-WHERE key = ? AND ordinal = ?"""
+WHERE key = ? AND ordinal = ? AND total = ifnull(?, total)"""
 
 Result = TypeVar("Result")
 
@@ -53,6 +56,7 @@ class SqliteState(State):
         self._secret = b""
         self._busy = False
         self._commits = 0
+        self._written: dict[str, Reading | None] = {}  # by key; None once another process has written it
         self._swept = os.urandom(16).hex()  # the key after which the next sweep starts
         with _lock:
             _open_states.add(self)
@@ -110,18 +114,47 @@ class SqliteState(State):
         ordinal, total, earlier, lapsed = rows[0]
         return Reading.parse(ordinal, total, earlier, lapsed.split(",") if lapsed else ())
 
+    def guess(self, key: str) -> Reading | None:
+        return self._written.get(key)
+
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:
         return self._use(self._commit, changes, action_id, now)
 
     def _commit(self, db: sqlite3.Connection, changes: Sequence[Change], action_id: str, now: int) -> bool:
         db.execute("BEGIN IMMEDIATE")
         for change in changes:
-            if not _apply(db, change, action_id, now):
+            if not self._apply(db, change, action_id, now):
+                self._written[change.key] = None
                 return False
         if self._commits % _SWEEP_EVERY == 0:
             self._sweep(db, now)
         self._commits += 1
         db.execute("COMMIT")  # unlike commit(), it stays prepared
+        return True
+
+    def _apply(self, db: sqlite3.Connection, change: Change, action_id: str, now: int) -> bool:
+        key, seen, since = change.key, change.read.ordinal, change.since
+        if change.amount is None:
+            return _select(db, "SELECT ordinal FROM totals WHERE key = ?", (key,)) == (
+                [(seen,)] if seen else []
+            )
+        total = EXACT.add(change.read.total, change.amount)
+        if seen:
+            before = str(change.read.total) if since is None else None
+            changed = db.execute(_UPDATE, (str(total), change.expires, key, seen, before))
+        else:
+            row = (key, str(total), change.owner, change.expires)
+            changed = db.execute("INSERT OR IGNORE INTO totals VALUES (?, 1, ?, ?, ?)", row)
+        if not changed.rowcount:
+            return False
+        if self._written.get(key, True):
+            self._written[key] = Reading(seen + 1, total)
+        if since is not None:
+            db.execute("DELETE FROM additions INDEXED BY rolling WHERE key = ? AND time <= ?", (key, since))
+        if entry := change.entry():
+            addition = (key, action_id, entry, None if since is None else now)
+            return db.execute("INSERT OR IGNORE INTO additions VALUES (?, ?, ?, ?)", addition).rowcount == 1
+        db.execute("DELETE FROM additions WHERE key = ? AND action = ?", (key, action_id))
         return True
 
     def _sweep(self, db: sqlite3.Connection, now: int) -> None:
@@ -130,6 +163,8 @@ class SqliteState(State):
             db, "SELECT key, expires FROM totals WHERE key > ? LIMIT ?", (self._swept, _SWEEP_KEYS)
         )
         db.executemany("DELETE FROM totals WHERE key = ?", [(key,) for key, end in rows if end < now])
+        if len(self._written) > _REMEMBERED_KEYS:
+            self._written.clear()
         self._swept = rows[-1][0] if len(rows) == _SWEEP_KEYS else ""
 
     def approval(self, approval_id: str) -> bytes | None:
@@ -179,29 +214,6 @@ class SqliteState(State):
 
 def _select(db: sqlite3.Connection, query: str, values: tuple[Any, ...]) -> list[Any]:
     return db.execute(query, values).fetchall()
-
-
-def _apply(db: sqlite3.Connection, change: Change, action_id: str, now: int) -> bool:
-    key, seen = change.key, change.read.ordinal
-    if change.amount is None:
-        return _select(db, "SELECT ordinal FROM totals WHERE key = ?", (key,)) == ([(seen,)] if seen else [])
-    if seen:
-        changed = db.execute(_UPDATE, (change.total(), change.expires, key, seen))
-    else:
-        row = (key, change.total(), change.owner, change.expires)
-        changed = db.execute("INSERT OR IGNORE INTO totals VALUES (?, 1, ?, ?, ?)", row)
-    if not changed.rowcount:
-        return False
-    if change.since is not None:
-        db.execute(
-            "DELETE FROM additions INDEXED BY rolling WHERE key = ? AND time <= ?", (key, change.since)
-        )
-    if entry := change.entry():
-        time = None if change.since is None else now
-        db.execute("INSERT INTO additions VALUES (?, ?, ?, ?)", (key, action_id, entry, time))
-    else:
-        db.execute("DELETE FROM additions WHERE key = ? AND action = ?", (key, action_id))
-    return True
 
 
 # A connection must not cross a fork (sqlite.org/howtocorrupt.html, 2.6): the child would believe

@@ -219,3 +219,12 @@ def test_a_store_that_is_down_blocks_nothing_for_a_shadow_policy(own_valkey):
 def test_rules_over_time_are_not_evaluable_without_a_clock(state):
     decision = decide(limited(state, 1), call({"x": 5}, now=None), enforce=False)
     assert (decision.verdict, decision.record.unevaluated) == ("ALLOW", ("rule",))
+
+
+@pytest.mark.parametrize(("first", "second", "fits"), [(1, 9, 1), (9, 1, 9)])
+def test_a_total_that_another_process_erased_and_rebuilt_is_read_afresh(state, first, second, fits):
+    mine, other = limited(state, 10), limited(open_state(load_settings()), 10)
+    assert runs(mine, first)
+    other.state.forget("u1")
+    assert runs(other, second)
+    assert [runs(mine, fits + 1), runs(mine, fits), runs(mine, 1)] == [False, True, False]
