@@ -193,5 +193,9 @@ def test_a_trace_of_5000_steps_draws_few_rows_and_follows_the_keyboard(site, vis
     expect(selected).to_contain_text("2498")
     expect(page.get_by_role("region", name="The selected step")).to_contain_text("seal of 5,001 steps")
     assert page.url.endswith("step=4998") and page.get_by_role("treeitem").count() < 60
+    page.get_by_role("tree").evaluate("list => list.scrollBy(0, -600)")
+    expect(page.locator("#step-4955")).to_be_attached()
+    numbers = page.get_by_role("treeitem").evaluate_all("rows => rows.map(row => +row.id.slice(5))")
+    assert numbers == list(range(numbers[0], numbers[-1] + 1))
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360

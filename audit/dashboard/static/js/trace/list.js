@@ -10,7 +10,6 @@ const ROW = 34; // pixels, as in trace.css
 const SPARE_ROWS = 12;
 
 function outcome(node) {
-  if (node.erased) return badge("plain", "Erased");
   if (node.flags.includes("blocked")) return badge("bad", node.kind === "action" ? "Blocked" : "Withheld");
   if (node.verdict && node.verdict !== "ALLOW") return verdictBadge(node.verdict);
   if (node.violations.length) return badge("warn", counted(node.violations.length, "violation"));
@@ -28,11 +27,12 @@ export function stepList(tree, signal, onSelect, onEnter) {
   const sheet = h("div", { role: "none" });
   const element = h(
     "div.steps",
-    { tabindex: 0, role: "tree", "aria-label": "Steps", onscroll: draw, onkeydown },
+    { tabindex: 0, role: "tree", "aria-label": "Steps", onscroll: slide, onkeydown },
     sheet,
   );
   let [rows, nested, selected] = [[], true, null];
-  const resized = new ResizeObserver(draw);
+  const drawn = new Map(); // elements by their row's index
+  const resized = new ResizeObserver(slide);
   resized.observe(element);
   signal.addEventListener("abort", () => resized.disconnect());
 
@@ -66,23 +66,36 @@ export function stepList(tree, signal, onSelect, onEnter) {
       kindIcon(node),
       h("span.name.clip", name),
       h("span.preview.clip", node.preview),
+      node.erased && badge("plain", "Erased"),
       outcome(node),
       tree.timed && timing(node, tone),
     );
   }
 
-  function draw() {
-    if (!rows.length)
-      return fill(
-        sheet,
-        empty("search", "No step matches", "The filter reads names and the start of each text."),
-      );
+  // Scrolling keeps the rows that stay in view.
+  function slide() {
+    if (!rows.length) return;
     const first = Math.max(0, Math.floor(element.scrollTop / ROW) - SPARE_ROWS);
-    const count = Math.ceil(element.clientHeight / ROW) + 2 * SPARE_ROWS;
+    const end = Math.min(rows.length, first + Math.ceil(element.clientHeight / ROW) + 2 * SPARE_ROWS);
+    for (const [index, shown] of drawn) {
+      if (index >= first && index < end) continue;
+      shown.remove();
+      drawn.delete(index);
+    }
+    for (let index = end - 1; index >= first; index -= 1) {
+      if (drawn.has(index)) continue;
+      drawn.set(index, sheet.insertBefore(row(rows[index], index), drawn.get(index + 1) ?? null));
+    }
+  }
+
+  function draw() {
+    drawn.clear();
     fill(
       sheet,
-      rows.slice(first, first + count).map((node, index) => row(node, first + index)),
+      !rows.length &&
+        empty("search", "No step matches", "The filter reads names and the start of each text."),
     );
+    slide();
   }
 
   function setRows(nodes) {
