@@ -148,7 +148,8 @@ def start_up():
     programs = {
         otel: "from opentelemetry.sdk.trace import TracerProvider\n"
         "from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter\n"
-        "provider = TracerProvider(); provider.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter()))\n"
+        "provider = TracerProvider()\n"
+        "provider.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter()))\n"
         "provider.get_tracer('agent').start_span('calculate').end()",
         "execproof, recording only": first_call.format(None),
         "execproof, under retail.yaml": first_call.format(str(RETAIL)),
