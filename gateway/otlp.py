@@ -20,9 +20,9 @@ from starlette.responses import Response
 from execproof.gateway import strictjson
 from execproof.gateway.gate import body_of, client_of, json_response, media_type
 from execproof.gateway.limits import MAX_EXPANDED_BYTES, MIB, Refusal
-from execproof.gateway.span_inbox import MAX_TRACE_BYTES, SpanInbox
 from execproof.producers.call import checked_name
 from execproof.producers.importers.genai import conversation_of
+from execproof.producers.importers.span_inbox import MAX_TRACE_BYTES, InboxFull, SpanInbox
 from execproof.producers.importers.spans import Span, read_spans
 from execproof.producers.trace import new_trace_id
 from execproof.schemas.errors import InputError
@@ -51,7 +51,11 @@ def _receive(request: Request, inbox: SpanInbox) -> Response:
             traces[_checked(span, now).trace_id].append(span)
         except ValueError as error:
             reasons.append(str(error))
-    reasons += [f"a trace is limited to {MAX_TRACE_BYTES // MIB} MiB"] * inbox.add(client, traces, now)
+    try:
+        refused = inbox.add(client.agent, client.trusted, traces, now)
+    except InboxFull as full:
+        raise Refusal(429, str(full)) from None
+    reasons += [f"a trace is limited to {MAX_TRACE_BYTES // MIB} MiB"] * refused
     answer = ExportTraceServiceResponse()
     if reasons:
         answer.partial_success.rejected_spans = len(reasons)

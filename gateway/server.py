@@ -21,9 +21,9 @@ from execproof.gateway.desk import Desk
 from execproof.gateway.gate import ENVOY, HEALTH, Gate, json_response, refused
 from execproof.gateway.limits import Options, Refusal
 from execproof.gateway.mcp_http import McpProxy
-from execproof.gateway.span_inbox import ROOTED_SECONDS
 from execproof.gateway.span_recorder import SpanRecorder
 from execproof.producers.guard import Guard
+from execproof.producers.importers.span_inbox import ROOTED_SECONDS
 
 STOP_SECONDS = 10  # for running requests, after SIGTERM
 

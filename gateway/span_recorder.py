@@ -6,7 +6,9 @@ from dataclasses import replace
 from hashlib import sha256
 from typing import TYPE_CHECKING, Final
 
-from execproof.gateway.span_inbox import Recorded, SpanInbox, Waiting
+import msgspec
+
+from execproof.gateway.desk import Client
 from execproof.policies.engine import Engine
 from execproof.policies.state import open_state
 from execproof.producers.capture import capture
@@ -15,6 +17,8 @@ from execproof.producers.importers.conversation import Conversation, Step, pair_
 from execproof.producers.importers.exchanges import likeness
 from execproof.producers.importers.genai import conversation_of
 from execproof.producers.importers.recording import record_steps, started
+from execproof.producers.importers.span_inbox import Recorded, SpanInbox, Waiting
+from execproof.producers.importers.span_masking import without_secrets
 from execproof.producers.masking import mask
 from execproof.producers.past import PastGuard, PastTrace
 from execproof.schemas.events import ACTION, IMPORTED, INSTRUCTION, NOTICE, OBSERVATION, Event
@@ -54,7 +58,7 @@ class _Auditor(PastGuard):
 
 class SpanRecorder:
     def __init__(self, guard: Guard) -> None:
-        self.inbox = SpanInbox(guard.settings.home / "gateway")
+        self.inbox = SpanInbox(guard.settings.home)
         self._auditor = _Auditor(guard)
         self._spooled = False  # whether the spool is known to have all that the outbox holds
         self._next_tidying = 0.0
@@ -77,7 +81,7 @@ class SpanRecorder:
         try:
             return self._record(waiting, now)
         except Exception:
-            log.exception("the spans of trace %s stay in the inbox", waiting.spans[0].trace_id)
+            log.exception("the spans of trace %s stay in the inbox", waiting.trace_id)
             return Recorded([], waiting.marks, now + RETRY_SECONDS)
 
     def _record(self, waiting: Waiting, now: float) -> Recorded:
@@ -102,11 +106,9 @@ class SpanRecorder:
     def _events(
         self, waiting: Waiting, conversation: Conversation, steps: list[Step], instruction: str | None
     ) -> list[Event]:
-        client = waiting.client
-        # Under the id that it chose, a client could add to the trace of another.
-        trace_id = waiting.spans[0].trace_id if client.trusted else waiting.id
+        client = Client(waiting.agent, waiting.trusted)
         identity = conversation.user or None, client.session(conversation.id), conversation.context
-        trace = PastTrace(self._auditor, trace_id, client.agent, *identity, instruction)
+        trace = PastTrace(self._auditor, waiting.trace_id, client.agent, *identity, instruction)
         trace.source, trace.flags = "otlp", IMPORTED
         trace.at(started(steps))
         with trace:
@@ -130,7 +132,10 @@ def _settled(steps: list[Step]) -> int:
 
 
 def _mark(step: Step) -> str:
-    return sha256(ascii([bool(step.call), likeness(step.call or step)]).encode()).hexdigest()[:32]
+    """Of the masked step, which is the same whether its values were real or stand-ins."""
+    subject = step.call or step
+    masked = msgspec.structs.replace(subject, value=without_secrets(subject.value))
+    return sha256(ascii([bool(step.call), likeness(masked)]).encode()).hexdigest()[:32]
 
 
 def _with_late_results(steps: list[Step]) -> list[Step]:

@@ -21,6 +21,7 @@ from execproof.producers.adapters.langchain_tools import (
     VerifiedTool,
     WaitingGate,
     chosen_gate,
+    function_of,
     outcome_of,
     refusal,
 )
@@ -151,7 +152,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
     @contextmanager
     def _gate(self, request: ToolCallRequest) -> Iterator[Gate]:
         name, guard, tool = request.tool_call["name"], self._adapter.guard, request.tool
-        options = self._adapter.options(name)
+        options = self._adapter.options(name, function_of(tool))
         if isinstance(tool, VerifiedTool):  # it keeps its own policies
             guard, options = tool._guard, tool._options
         with self._step(request.state, request.runtime) as run:

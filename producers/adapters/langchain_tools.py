@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -21,6 +21,7 @@ from execproof.producers.adapters.langchain_callbacks import handled_run
 from execproof.producers.adapters.runs import Run, readable, running
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.guard import Guard
+from execproof.producers.nesting import options_of
 from execproof.producers.refusals import Denied
 from execproof.schemas.errors import InputError
 
@@ -104,13 +105,13 @@ class VerifiedTool(BaseTool):
                 f"the Guard given for {self.name} does not hold the policy set {policy_set_id!r}"
             )
         self._guard = guard or Guard.from_settings(policy_set=policy_set_id)
-        self._options = ToolOptions(**options)
+        self._options = replace(options_of(self.func) or ToolOptions(), **options)
         self._stand_in = _stand_in_for(base_tool)
 
     @property
     def func(self) -> Any:
         """LangGraph reads its annotations, to know what to inject."""
-        return getattr(self.base_tool, "func", None) or getattr(self.base_tool, "coroutine", None)
+        return function_of(self.base_tool)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return self._call("invoke", *_unpack(input, config), (input, config), kwargs)
@@ -135,7 +136,7 @@ class VerifiedTool(BaseTool):
                 return getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = gate.begin(self.name, self._params(attempt), call_id)
-                with running(call):
+                with running(call, self.func):
                     output = getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -149,7 +150,7 @@ class VerifiedTool(BaseTool):
                 return await getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = await gate.abegin(self.name, self._params(attempt), call_id)
-                with running(call):
+                with running(call, self.func):
                     output = await getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -193,6 +194,10 @@ class VerifiedTool(BaseTool):
     @property
     def _catches_errors(self) -> bool:
         return bool(self.base_tool.handle_tool_error or self.base_tool.handle_validation_error)
+
+
+def function_of(tool: BaseTool | None) -> Any:
+    return getattr(tool, "func", None) or getattr(tool, "coroutine", None)
 
 
 def outcome_of(output: Any) -> tuple[Any, bool]:

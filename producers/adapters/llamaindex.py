@@ -103,6 +103,7 @@ def _gated(adapter: Adapter, call_tool: Callable[..., Awaitable[ToolOutput]]) ->
                 None,
                 lambda: call_tool(ctx, tool, tool_input),
                 _outcome,
+                tool.real_fn if isinstance(tool, FunctionTool) else None,
             )
         except Denied as denied:
             return ToolOutput(name, str(denied), raw_input=tool_input, raw_output=str(denied), is_error=True)

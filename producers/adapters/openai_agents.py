@@ -16,8 +16,9 @@ from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelResponse, RunC
 from agents.tool import _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
-from execproof.producers.adapters.runs import Adapter, Options, Run, enclosing_call, readable
+from execproof.producers.adapters.runs import Adapter, Options, Run, readable
 from execproof.producers.guard import Guard
+from execproof.producers.nesting import enclosing
 from execproof.producers.refusals import Denied
 from execproof.producers.tools import binder
 from execproof.schemas.errors import InputError
@@ -76,8 +77,8 @@ class _Protection:
 
     def run_of(self, context: RunContextWrapper[Any]) -> Run:
         """All the contexts of one run, and of its sub-agents, share the object that counts its usage."""
-        within = enclosing_call.get()
-        key = id(context.usage), within.id if within else ""
+        within = enclosing.get()
+        key = id(context.usage), within.call.id if within else ""
         if key not in _runs:
             run = self._adapter.start(context)
             with run.closing_on_error():
@@ -122,6 +123,7 @@ class _Protection:
                     context.tool_call_id,
                     lambda: invoke(context, arguments),
                     lambda result: (readable(result, lambda: str(result)), False),
+                    getattr(tool, "__wrapped__", None),
                 )
             except Denied as denied:
                 return str(denied)

@@ -1,15 +1,24 @@
 """A capability for Pydantic AI agents."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
 from pydantic_ai.messages import ModelResponse, TextContent, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    ApprovalRequiredToolset,
+    CombinedToolset,
+    PrefixedToolset,
+    RenamedToolset,
+    ToolsetTool,
+    WrapperToolset,
+)
 
 from execproof.producers.adapters.runs import Adapter, Options, Run, readable
 from execproof.producers.guard import Guard
@@ -68,7 +77,11 @@ class _GuardedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        run = _run.get()
+        run, (approvals, function) = _run.get(), _beneath(self.wrapped, tool)
+        # They would stop the call after it was counted, and it would be counted again once approved.
+        for toolset, seen in () if ctx.tool_call_approved else approvals:
+            if toolset.approval_required_func(replace(ctx, tool_name=seen.name), seen, tool_args):
+                raise ApprovalRequired
         try:
             return await self.adapter.call(
                 run.trace_for(self.adapter.guard) if run else None,
@@ -77,9 +90,30 @@ class _GuardedToolset(WrapperToolset[Any]):
                 ctx.tool_call_id,
                 lambda: self.wrapped.call_tool(name, tool_args, ctx, tool),
                 _outcome,
+                function,
             )
         except Denied as denied:
             raise ToolFailed(str(denied)) from None
+
+
+def _beneath(
+    toolset: Any, tool: Any
+) -> tuple[list[tuple[ApprovalRequiredToolset[Any], ToolDefinition]], Any]:
+    """The `approval_required()` toolsets on a call's way, with the tool as each sees it; and its function."""
+    approvals, definition = [], tool.tool_def
+    while toolset is not None:
+        if isinstance(toolset, ApprovalRequiredToolset):
+            approvals.append((toolset, definition))
+        elif isinstance(toolset, PrefixedToolset):
+            definition = replace(definition, name=definition.name.removeprefix(f"{toolset.prefix}_"))
+        elif isinstance(toolset, RenamedToolset):
+            definition = replace(definition, name=toolset.name_map.get(definition.name, definition.name))
+        if isinstance(toolset, CombinedToolset):
+            toolset, tool = tool.source_toolset, tool.source_tool
+        else:
+            toolset = getattr(toolset, "wrapped", None) or getattr(toolset, "_toolset", None)
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return approvals, getattr(schema, "function", None)
 
 
 def _outcome(result: Any) -> tuple[Any, bool]:

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.capture import capture
 from execproof.producers.guard import Guard
+from execproof.producers.nesting import Enclosing, enclosing, options_of
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
@@ -19,8 +19,6 @@ from execproof.schemas.events import to_json
 R = TypeVar("R")
 
 IDLE_SECONDS = 120.0  # some frameworks do not say when a run fails or is abandoned
-
-enclosing_call: ContextVar[Call | None] = ContextVar("execproof.call", default=None)
 
 _DEFAULT = ToolOptions()
 _open: dict["Run", float] = {}  # least recently used first
@@ -107,16 +105,16 @@ class Adapter:
     def start(self, source: Any, user: Any = None, session: Any = None) -> Run:
         """Joins the active trace if there is one. `user` and `session` are the framework's own."""
         if trace := self.guard.current_trace():
-            return Run(trace, owned=False, delegated=enclosing_call.get() is not None)
+            return Run(trace, owned=False, delegated=enclosing.get() is not None)
         identity = {"user": user, "session": session, "context": None}
         for name in identity.keys() & self._options.keys():
             given = self._options[name]
             identity[name] = given(source) if callable(given) else given
         return Run(self.guard.trace(**identity), owned=True, delegated=False)
 
-    def options(self, tool: str) -> ToolOptions:
-        options: ToolOptions = self._options.get("tools", {}).get(tool, _DEFAULT)
-        return options
+    def options(self, tool: str, function: Any = None) -> ToolOptions:
+        options: ToolOptions | None = self._options.get("tools", {}).get(tool)
+        return options or options_of(function) or _DEFAULT
 
     async def call(
         self,
@@ -126,10 +124,12 @@ class Adapter:
         call_id: str | None,
         invoke: Callable[[], Awaitable[R]],
         outcome: Callable[[R], tuple[Any, bool]] = lambda result: (result, False),
+        function: Any = None,
     ) -> R:
         """Raises `Denied`. `outcome` gives the value to judge and record, and whether it is a failure."""
-        call = await self.guard.abegin(tool, params, trace=trace, options=self.options(tool), call_id=call_id)
-        with running(call):
+        options = self.options(tool, function)
+        call = await self.guard.abegin(tool, params, trace=trace, options=options, call_id=call_id)
+        with running(call, function):
             result = await invoke()
             value, failed = outcome(result)
         call.finish(value, failed=failed)
@@ -137,9 +137,9 @@ class Adapter:
 
 
 @contextmanager
-def running(call: Call) -> Iterator[None]:
+def running(call: Call, function: Any = None) -> Iterator[None]:
     """Around the tool itself, so that sub-agents and guarded functions within it join its trace."""
-    token = enclosing_call.set(call)
+    token = enclosing.set(Enclosing(call, decorated=options_of(function) is not None))
     try:
         with call.trace.activate():
             yield
@@ -147,7 +147,7 @@ def running(call: Call) -> Iterator[None]:
         call.fail(error)
         raise
     finally:
-        enclosing_call.reset(token)
+        enclosing.reset(token)
 
 
 def readable(value: Any, text: Callable[[], Any]) -> Any:

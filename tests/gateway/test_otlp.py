@@ -16,9 +16,8 @@ from services.gateway import running_gateway
 from services.processes import wait_until
 
 from execproof.audit.erasure import erase_user
-from execproof.gateway import span_inbox
-from execproof.gateway.desk import Client
 from execproof.gateway.span_recorder import RESULT_SECONDS, SpanRecorder
+from execproof.producers.importers import span_inbox
 from execproof.producers.importers.genai import conversation_of
 from execproof.producers.importers.spans import read_spans
 from execproof.schemas.errors import InputError
@@ -26,7 +25,7 @@ from execproof.schemas.events import IMPORTED, hash_event
 from execproof.spool.writer import SpoolWriter
 from execproof.streams.access import open_store
 
-TRACE, BOT = "ab" * 16, Client("bot")
+TRACE, BOT = "ab" * 16, ("bot", False)
 ASKS = {"role": "assistant", "parts": [{"type": "tool_call", "id": "c", "name": "wipe", "arguments": {}}]}
 
 
@@ -52,7 +51,7 @@ def export(*spans):
 
 
 def deliver(recorder, now, *spans):
-    return recorder.inbox.add(BOT, {TRACE: read_spans(export(*spans))}, now)
+    return recorder.inbox.add(*BOT, {TRACE: read_spans(export(*spans))}, now)
 
 
 def calls(guard):
@@ -99,7 +98,7 @@ def test_real_spans_in_any_order_with_retries_give_each_call_once(guard, shared,
             whole = conversation_of(own)
             expected.update(step.tool for step in (whole.steps if whole else ()) if step.kind == "action")
             for each in rng.sample(own * 2, 2 * len(own)):
-                recorder.inbox.add(BOT, {trace_id: [each]}, now := now + 3)  # longer than a trace settles
+                recorder.inbox.add(*BOT, {trace_id: [each]}, now := now + 3)  # longer than a trace settles
                 recorder.catch_up(now)
     recorder.catch_up(now + RESULT_SECONDS)
     assert expected and Counter(step[1] for step in calls(guard) if step[0] == "action") == expected
