@@ -176,6 +176,8 @@ class _StoreCheck:
             elif isinstance(statement, Erasure):
                 add_tombstone(self._tombstones, row.index, statement)
                 self.report.erasures += 1
+                if statement.subject:
+                    self._counters.user_erased(statement.time)
             elif statement is None:
                 self.report.strays += 1
             if row.index % PAGE == PAGE - 1 or row.index == size - 1:

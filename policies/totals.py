@@ -15,10 +15,13 @@ from execproof.policies.replay import Lookup
 from execproof.policies.values import EXACT, ZERO
 from execproof.schemas.events import IMPORTED, Event
 
-# A key that lay idle may have been dropped and begun again, so each stretch is checked alone.
+_FORGETTING = 600_000_000  # a user's keys are dropped at most this long before the erasure is logged
+
+# A key that lay idle, or whose owner was erased, may have begun again, so each stretch is checked alone.
 _IN_ORDER = f"""
 SELECT key, stretch, ordinal, total, amount, returns, time, rolling, name, trace_id, seq
-FROM (SELECT *, total(amount IS NOT NULL AND time - latest >= {KEEP_IDLE})
+FROM (SELECT *, total(amount IS NOT NULL AND (time - latest >= {KEEP_IDLE} OR (ordinal = 1
+            AND EXISTS (SELECT 1 FROM erasures WHERE at BETWEEN latest AND time + {_FORGETTING}))))
         OVER (PARTITION BY key ORDER BY time) AS stretch
     FROM (SELECT *, max(iif(amount IS NULL, NULL, time))
         OVER (PARTITION BY key ORDER BY time ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS latest
@@ -45,6 +48,10 @@ class CounterTotals:
         self._db.execute(
             "CREATE TABLE counts (key, ordinal, total, amount, returns, time, rolling, name, trace_id, seq)"
         )
+        self._db.execute("CREATE TABLE erasures (at INTEGER PRIMARY KEY)")
+
+    def user_erased(self, time: int) -> None:
+        self._db.execute("INSERT OR IGNORE INTO erasures VALUES (?)", (time,))
 
     def add(self, event: Event, seq: int) -> None:
         """What cannot be read is left to TraceReplay, which reports it."""

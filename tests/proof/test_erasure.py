@@ -12,7 +12,7 @@ from shop_site import new_chain, open_site, run
 from execproof.audit import erasure, pages
 from execproof.commands.services import duties
 from execproof.producers.adapters.claude_code import Hook, HookInput
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.findings import Rejection
 from execproof.schemas.keys import SigningKey
 from execproof.sinks.store import Store
@@ -78,6 +78,17 @@ def test_a_user_is_in_no_file_afterwards_and_every_proof_holds(site, home):
     again = site.converse(USER, "I am back")
     assert site.check(site.export(again)).traces[0].erased == 0
     assert site.verify().unerased == 0
+
+
+def test_a_shared_counter_may_begin_again_only_after_an_erasure(site):
+    site.converse(USER)
+    site.claim_refund(100)
+    erasure.erase_user(site.store, USER)
+    site.claim_refund(100)
+    assert site.verify().totals == 2
+    site.claim_refund(100)
+    with pytest.raises(EvidenceError, match="one ordinal"):
+        site.verify()
 
 
 def test_late_and_replayed_events_are_erased_on_arrival(site, home):
