@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
+from execproof.policies.forking import unforked
 from execproof.policies.functions.unread import UNREAD
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, Step
 from execproof.policies.values import is_sensitive
@@ -86,11 +87,6 @@ class Call:
         return self._decision.verdict if self._decision else ALLOW
 
     @property
-    def needs_approval(self) -> "Decision | None":
-        decision = self._decision
-        return decision if decision and decision.blocked and decision.verdict == REQUIRE_APPROVAL else None
-
-    @property
     def result_may_be_withheld(self) -> bool:
         return bool(self._engine and self._engine.policies.plan(RESULT_STAGE, self.tool).inline)
 
@@ -98,13 +94,14 @@ class Call:
         """The arguments as they are now."""
         return capture(self.arguments)
 
-    def decide(self, params: Any, approval_id: str | None = None) -> None:
+    def decide(self, params: Any, approval_id: str | None = None) -> "Decision | None":
+        """Returns the decision if the call must wait for a person."""
         trace = self.trace
         self.params, self._now = params, trace.now()
         self._engine = engine = trace.guard.engine()
         self._decision = None
         if engine is None:
-            return
+            return None
         self.step = step = trace.step(self._writer, ACTION_STAGE, self.tool, self._now, self._detail)
         step.params = params
         if self.options.cost is not None:
@@ -115,8 +112,9 @@ class Call:
             trace.guard.announce(engine)
         except OSError as error:
             raise self.unrecorded(error) from error
-        self._decision = engine.decide(step, self.id, trace.enforce, approval_id is not None)
-        self._detail["policy"] = self._decision.record
+        self._decision = decision = engine.decide(step, self.id, trace.enforce, approval_id is not None)
+        self._detail["policy"] = decision.record
+        return decision if decision.blocked and decision.verdict == REQUIRE_APPROVAL else None
 
     def admit(self, refusal: str = "") -> None:
         """Record the action under its verdict. Raises `Denied` unless the tool may now run."""
@@ -150,7 +148,8 @@ class Call:
         if not self._ended:
             try:
                 ok = not (failed or (self.options.failed and self._is_failure(result)))
-                self._observe(capture(result), ok, returned=True)
+                with unforked.lock:
+                    self._observe(capture(result), ok, returned=True)
             finally:
                 self.release()
 
@@ -159,11 +158,9 @@ class Call:
         if not self._ended:
             try:
                 text = _describe(error)
-                self._observe(
-                    capture({"yielded": yielded, "error": text} if yielded else text),
-                    ok=False,
-                    returned=False,
-                )
+                outcome = {"yielded": yielded, "error": text} if yielded else text
+                with unforked.lock:
+                    self._observe(capture(outcome), ok=False, returned=False)
             finally:
                 self.release()
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from execproof.policies.forking import unforked
 from execproof.producers.call import Call, Level, ToolOptions, checked_name
 from execproof.producers.recorder import recorder_for
 from execproof.producers.tools import guarded
@@ -52,8 +53,9 @@ class Guard:
         self.approval_seconds = (
             self.settings.approval_seconds if approval_seconds is None else approval_seconds
         )
-        self.engine = self._engines(policies, policy_set)
-        self.recorder = recorder_for(self.settings)
+        with unforked.lock:
+            self.engine = self._engines(policies, policy_set)
+            self.recorder = recorder_for(self.settings)
 
     @classmethod
     def from_settings(cls, agent: str = "agent", policy_set: str | None = None) -> "Guard":
@@ -126,14 +128,10 @@ class Guard:
         approval_id: str | None = None,
     ) -> Call:
         """`begin`, for a tool whose name was checked before."""
-        call = Call(trace or self.current_trace() or self.trace(), tool, params, options, call_id)
-        wait = None
-        try:
-            if wait := self._decide(call, approval_id):
+        call, wait = self._decide(tool, params, options, trace, call_id, approval_id)
+        if wait:
+            with wait:
                 wait.settle(self.approvals.wait(wait.approval))
-        except BaseException:
-            _give_up(call, wait)
-            raise
         return call
 
     async def abegin(
@@ -147,15 +145,10 @@ class Guard:
         approval_id: str | None = None,
     ) -> Call:
         """`begin`, waiting for an approval without blocking the event loop."""
-        tool = checked_name(tool, "a tool")
-        call = Call(trace or self.current_trace() or self.trace(), tool, params, options, call_id)
-        wait = None
-        try:
-            if wait := self._decide(call, approval_id):
+        call, wait = self._decide(checked_name(tool, "a tool"), params, options, trace, call_id, approval_id)
+        if wait:
+            with wait:
                 wait.settle(await self.approvals.wait_async(wait.approval))
-        except BaseException:
-            _give_up(call, wait)
-            raise
         return call
 
     @contextmanager
@@ -187,12 +180,25 @@ class Guard:
         if engine.policies.digest not in self.recorder.announced:
             self.recorder.announce(engine.policies.digest, engine.policies.text)
 
-    def _decide(self, call: Call, approval_id: str | None) -> "Wait | None":
-        call.decide(call.snapshot())
-        if decision := call.needs_approval:
-            return self._queue(call, decision, approval_id or _resumed.get())
-        call.admit()
-        return None
+    def _decide(
+        self,
+        tool: str,
+        params: Mapping[str, Any],
+        options: ToolOptions,
+        trace: Trace | None,
+        call_id: str | None,
+        approval_id: str | None,
+    ) -> tuple[Call, "Wait | None"]:
+        with unforked.lock:
+            call = Call(trace or self.current_trace() or self.trace(), tool, params, options, call_id)
+            try:
+                if decision := call.decide(call.snapshot()):
+                    return call, self._queue(call, decision, approval_id or _resumed.get())
+                call.admit()
+            except BaseException:
+                call.release()
+                raise
+        return call, None
 
     def _queue(self, call: Call, decision: "Decision", approval_id: str | None) -> "Wait":
         from execproof.producers.waiting import Wait
@@ -224,9 +230,3 @@ class Guard:
                 Trace(self, os.urandom(16).hex(), self.agent).note(NOTICE, reason, {"finding": finding})
 
         return Reloader(policies, lambda path: self._make_engine(load_policies(path, name)), alert).current
-
-
-def _give_up(call: Call, wait: "Wait | None") -> None:
-    if wait:
-        wait.withdraw()
-    call.release()

@@ -9,6 +9,7 @@ import time
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from execproof.policies.forking import unforked
 from execproof.schemas.events import POLICY
 from execproof.schemas.files import private_folder
 from execproof.schemas.keys import Keyring
@@ -65,9 +66,10 @@ class Recorder:
 
     def flush(self, timeout: float) -> bool:
         """Sign all events. With Kafka, wait until it has them, and say whether it does."""
-        if not self.writer.sign():
-            return False
-        shipper = self._started_shipper()
+        with unforked.lock:
+            if not self.writer.sign():
+                return False
+            shipper = self._started_shipper()
         return shipper.flush(timeout) if shipper else True
 
     def close(self) -> None:
@@ -112,12 +114,13 @@ class Recorder:
             while not self._wakes.empty():
                 self._wakes.get()
             try:
-                if time.monotonic() >= next_housekeeping:
-                    next_housekeeping = time.monotonic() + _HOUSEKEEPING_SECONDS
-                    self._keep_house()
-                self.writer.sign()
-                if shipper := self._started_shipper():
-                    shipper.wake()
+                with unforked.lock:
+                    if time.monotonic() >= next_housekeeping:
+                        next_housekeeping = time.monotonic() + _HOUSEKEEPING_SECONDS
+                        self._keep_house()
+                    self.writer.sign()
+                    if shipper := self._started_shipper():
+                        shipper.wake()
             except Exception as error:
                 self._warn(f"cannot sign or ship events, which stay in the spool: {error}")
                 self._wakes.put(True)

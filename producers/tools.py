@@ -8,6 +8,7 @@ from contextlib import aclosing, closing, suppress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
+from execproof.policies.forking import unforked
 from execproof.policies.functions.unread import UNREAD
 from execproof.producers.call import Call, ToolOptions, checked_name
 from execproof.producers.capture import MAX_CHARS, capture
@@ -176,7 +177,8 @@ class _Stream:
     def add(self, item: Any) -> bool:
         """False once a held stream is too long to judge."""
         if self._size <= MAX_CHARS:
-            snapshot = capture(item)
+            with unforked.lock:
+                snapshot = capture(item)
             self._snapshots.append(snapshot)
             self._size += 32 + len(snapshot if type(snapshot) is str else to_json(snapshot))
         if self.held is not None:

@@ -12,6 +12,7 @@ from contextvars import ContextVar, Token
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Final, ParamSpec, Protocol, Self, TypeVar
 
+from execproof.policies.forking import unforked
 from execproof.policies.step import USAGE_STAGE, Step
 from execproof.producers.capture import capture
 from execproof.producers.content import encode
@@ -97,9 +98,11 @@ class Trace:
             raise InputError(f"a trace's context is a mapping, not {type(context).__name__}")
         self.guard, self.id, self.agent = guard, trace_id, agent
         self.session: str | None = None if session is None else capture(str(session))
-        self.context: dict[str, Any] = capture(dict(context)) if context else {}
+        with unforked.lock:
+            self.context: dict[str, Any] = capture(dict(context)) if context else {}
+            found = capture(user)
         if user is not None:
-            self.context["user"] = found if type(found := capture(user)) is dict else {"id": found}
+            self.context["user"] = found if type(found) is dict else {"id": found}
         elif self.context.get("user") is None:  # the record cannot tell a null user from none
             self.context.pop("user", None)
         self._writer: Writer | None = None
@@ -188,9 +191,9 @@ class Trace:
 
     def note(self, kind: str, value: Any, detail: dict[str, Any] | None = None) -> None:
         """Record a step other than a call, and decide it if policies have a stage of that name."""
-        snapshot, detail = capture(value), dict(detail or ())
-        engine, decision = self.guard.engine(), None
         with self._recording():
+            snapshot, detail = capture(value), dict(detail or ())
+            engine, decision = self.guard.engine(), None
             writer = self.hold()
             try:
                 now = self.now()
@@ -297,6 +300,7 @@ class Trace:
     @contextmanager
     def _recording(self) -> Iterator[None]:
         try:
-            yield
+            with unforked.lock:
+                yield
         except OSError as error:
             raise Unavailable(f"cannot write to the spool in {self.guard.settings.home}: {error}") from error

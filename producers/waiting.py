@@ -8,6 +8,7 @@ from typing import Any
 
 from execproof.policies.approvals import APPROVED, PENDING, REJECTED, Approval, ApprovalRefused, Approvals
 from execproof.policies.engine import Decision
+from execproof.policies.forking import unforked
 from execproof.producers.binding import Binding
 from execproof.producers.call import Call
 from execproof.producers.content import encode
@@ -77,12 +78,24 @@ class Wait:
             pending.approval_id = self.approval.id
             raise pending
 
-    def withdraw(self) -> None:
+    def __enter__(self) -> None:
+        """If the block is cancelled or refused, the request is withdrawn and the call ends."""
+
+    def __exit__(self, error: type[BaseException] | None, *rest: object) -> None:
+        if error:
+            self._withdraw()
+            self._call.release()
+
+    def _withdraw(self) -> None:
         with suppress(ApprovalRefused, Unavailable):
             self._approvals.withdraw(self.approval.id)
 
     def settle(self, approval: Approval) -> None:
         """Act on the answer. Raises `Denied` unless the tool may now run."""
+        with unforked.lock:
+            self._settle(approval)
+
+    def _settle(self, approval: Approval) -> None:
         call, refusal = self._call, ""
         evidence = approval.evidence()
         params = call.snapshot()  # they may have been changed during the wait
@@ -94,7 +107,7 @@ class Wait:
                 step.params = params
                 self._approvals.use(approval.id, step, self._bound())
             except (ApprovalRefused, Unavailable) as error:
-                self.withdraw()
+                self._withdraw()
                 evidence["status"] = "unusable"
                 reason = error if isinstance(error, ApprovalRefused) else "the queue is out of reach"
                 refusal = f"The approval cannot be used: {reason}."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from execproof.policies.forking import pause_threads, resume_threads
 from execproof.policies.state.base import VERSION, Change, Reading, State
 from execproof.policies.values import EXACT
 from execproof.schemas.errors import Unavailable
@@ -223,9 +224,15 @@ _open_states: weakref.WeakSet[SqliteState] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
+    pause_threads()  # first, since a thread that is at work may need the lock to finish
     _lock.acquire()
     for state in _open_states:
         state.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+def _after_fork() -> None:
+    _lock.release()
+    resume_threads()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -85,3 +85,32 @@ def test_an_agent_loads_no_server_code(home):
         "httpx",
         "typer",
     }
+
+
+def test_a_fork_inherits_no_lock_from_a_thread_that_is_deciding(home):
+    source = """
+import os, signal, threading, time
+from execproof import Guard
+from execproof.policies.sets import PolicySet
+
+held, entered = threading.Lock(), threading.Event()  # stands for a library's own lock
+
+def estimate(params):
+    with held:
+        entered.set()
+        time.sleep(0.3)
+    return 1
+
+guard = Guard(PolicySet.parse('''
+counters: [{name: calls, window: day}]
+policies: [{policy_id: few, effect: ALLOW, conditions: [context.calls < 2]}]
+'''))
+pay = guard.tool(lambda: "paid", name="pay", cost=estimate)
+threading.Thread(target=pay).start()
+entered.wait()
+if not os.fork():
+    signal.alarm(30)
+    os._exit(pay() != "paid")
+print(os.wait()[1])
+"""
+    assert run_agent(source) == "0"
