@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS event_rows (
     INDEX by_trace trace_id TYPE bloom_filter(0.001) GRANULARITY 8,
     INDEX by_user user_id TYPE bloom_filter(0.001) GRANULARITY 8,
     INDEX by_session session TYPE bloom_filter(0.001) GRANULARITY 8,
+    INDEX by_names (agent, tool, verdict) TYPE bloom_filter(0.001) GRANULARITY 64,
     INDEX by_time time TYPE minmax GRANULARITY 8
 ) ENGINE = ReplacingMergeTree ORDER BY (started, trace_id, seq)
 SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
