@@ -20,6 +20,7 @@ from execproof.producers.importers.spans import Span, holds_spans, read_spans
 from execproof.schemas.errors import InputError
 
 MAX_DOCUMENT_CHARS: Final = 256 << 20  # one line of JSON Lines, or a whole JSON file
+MAX_DOCUMENT_PARTS: Final = 10_000_000  # objects and lists, which each take 30 times their text's memory
 FORMS: Final = "OpenAI chat, OpenAI Responses, Anthropic messages, LangChain messages, OTLP and span lists"
 
 STDIN: Final = Path("-")
@@ -201,7 +202,7 @@ def _values(text: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     number, is_first = 0, True
     while line := text.readline(MAX_DOCUMENT_CHARS + 1):
         number += 1
-        if line.isspace():
+        if line.isspace() and len(line) <= MAX_DOCUMENT_CHARS:
             continue
         try:
             values = list(_document(line, path, number))
@@ -220,6 +221,10 @@ def _document(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
     """The JSON values in a text that starts at this line."""
     if len(text) > MAX_DOCUMENT_CHARS:
         raise InputError(f"{path}, line {line}: over {MAX_DOCUMENT_CHARS >> 20} MB; split it into JSON Lines")
+    if len(text) > MAX_DOCUMENT_PARTS and text.count("{") + text.count("[") > MAX_DOCUMENT_PARTS:
+        raise InputError(
+            f"{path}, line {line}: over {MAX_DOCUMENT_PARTS:,} objects; split it into JSON Lines"
+        )
     text = text.rstrip().removeprefix("\ufeff")  # files joined with cat keep their byte order marks
     first_line, position = line, 0
     try:

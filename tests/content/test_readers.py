@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from execproof.producers.importers import files
 from execproof.producers.importers.conversation import pair_results
 from execproof.producers.importers.files import list_files, read_conversations
 from execproof.producers.importers.messages import to_time
@@ -106,6 +107,17 @@ def test_bad_input_is_named(read, content, message):
     with pytest.raises(InputError, match=r"log0\.json") as error:
         read(content)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("filler", "message"), [(b" " * 5000, "MB; split"), (b"{}," * 200, "objects; split")]
+)
+def test_a_gzip_bomb_is_refused_before_it_is_parsed(read, monkeypatch, filler, message):
+    monkeypatch.setattr(files, "MAX_DOCUMENT_CHARS", 4000)
+    monkeypatch.setattr(files, "MAX_DOCUMENT_PARTS", 100)
+    assert read(gzip.compress(LINE))
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        read(gzip.compress(LINE + b"\n" + filler))
 
 
 def test_folders_and_missing_files(tmp_path):
