@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from execproof.policies.forking import unforked
 from execproof.producers.call import Call, Level, ToolOptions, checked_name
+from execproof.producers.nesting import enclosing
 from execproof.producers.recorder import recorder_for
 from execproof.producers.tools import guarded
 from execproof.producers.trace import Trace, active, new_trace_id
@@ -190,6 +191,8 @@ class Guard:
         approval_id: str | None,
     ) -> tuple[Call, "Wait | None"]:
         with unforked.lock:
+            if (outer := enclosing.get()) and (repeat := outer.repeat(self, tool, params)):
+                return repeat, None
             call = Call(trace or self.current_trace() or self.trace(), tool, params, options, call_id)
             try:
                 if decision := call.decide(call.snapshot()):

@@ -12,6 +12,7 @@ from execproof.policies.forking import unforked
 from execproof.policies.functions.unread import UNREAD
 from execproof.producers.call import Call, ToolOptions, checked_name
 from execproof.producers.capture import MAX_CHARS, capture
+from execproof.producers.nesting import OPTIONS
 from execproof.producers.trace import active
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
@@ -125,7 +126,8 @@ def guarded(
         wrapper = async_generator
     elif inspect.isgeneratorfunction(body):
         wrapper = generator
-    return functools.wraps(function)(wrapper)
+    setattr(functools.update_wrapper(wrapper, function), OPTIONS, options)
+    return wrapper
 
 
 class _Inside:

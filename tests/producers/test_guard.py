@@ -334,6 +334,7 @@ def test_a_critical_call_is_synced_before_it_runs(recorder, monkeypatch):
         lambda guard: guard.trace(trace_id="0" * 32),
         lambda guard: guard.trace(context="senior"),
         lambda guard: guard.tool(record="everything"),
+        lambda guard: guard.tool("refund"),
         lambda guard: guard.begin("x" * 2000, {}),
         lambda guard: Guard(None, agent=""),
         lambda guard: Guard("missing.yaml"),
