@@ -133,9 +133,13 @@ class Call:
             raise Denied(f"{decision.message} {refusal}".rstrip(), decision.policy_ids, self.trace.id)
         writer.attempted.add(self.tool)
         if decision and decision.reads_params and self._has_changed():
-            message = f"The call to {self.tool} was denied, because its arguments changed after the verdict."
-            self.fail(message)
-            raise Denied(message, (ARGUMENTS_CHANGED,), self.trace.id)
+            raise self.abort()
+
+    def abort(self) -> Denied:
+        """End an admitted call whose arguments are no longer the ones that were judged."""
+        message = f"The call to {self.tool} was denied, because its arguments changed after the verdict."
+        self.fail(message)
+        return Denied(message, (ARGUMENTS_CHANGED,), self.trace.id)
 
     def _has_changed(self) -> bool:
         """Another thread may have run while the decision waited for a store, for OPA or for the disk."""

@@ -96,7 +96,7 @@ class Wait:
             self._settle(approval)
 
     def _settle(self, approval: Approval) -> None:
-        call, refusal = self._call, ""
+        call, refusal, bound = self._call, "", ""
         evidence = approval.evidence()
         params = call.snapshot()  # they may have been changed during the wait
         if evidence["status"] != APPROVED:
@@ -105,7 +105,7 @@ class Wait:
             step, judged = call.step, call.step.params
             try:
                 step.params = params
-                self._approvals.use(approval.id, step, self._bound())
+                self._approvals.use(approval.id, step, bound := self._bound())
             except (ApprovalRefused, Unavailable) as error:
                 self._withdraw()
                 evidence["status"] = "unusable"
@@ -120,3 +120,7 @@ class Wait:
         if not refusal:
             call.decide(params, approval.id)
         call.admit(refusal)
+        with suppress(ApprovalRefused):
+            if self._bound() == bound:  # the stores and the disk have taken time since
+                return
+        raise call.abort()

@@ -251,3 +251,18 @@ def test_an_object_with_no_readable_state_is_bound_by_its_identity(desk, backgro
         desk.queue.approve(asked.id, "risk-desk")
         assert isinstance(running.exception(), Denied) == swapped
     assert desk.ran == [900]
+
+
+def test_an_object_changed_just_after_its_approval_is_used_does_not_run(desk, monkeypatch):
+    payee, use = Payee("a"), desk.guard.approvals.use
+
+    def slow_use(*arguments):
+        use(*arguments)
+        payee._account = "b"
+
+    approval_id = desk.park(items=[payee])
+    desk.queue.approve(approval_id, "risk-desk")
+    monkeypatch.setattr(desk.guard.approvals, "use", slow_use)
+    with desk.guard.resume(approval_id), pytest.raises(Denied, match="changed after the verdict"):
+        desk.refund(items=[payee])
+    assert (desk.ran, Evidence(desk.guard).findings()) == ([], [])

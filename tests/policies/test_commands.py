@@ -39,6 +39,7 @@ def test_every_example_is_sound_and_fully_covered(home, shared):
         ([ALLOW_ALL, deny_unless()], {}, "allows nothing"),
         ([ALLOW_ALL, deny_unless(target="false")], {}, "target is never true"),
         ([ALLOW_ALL, deny_unless("true")], {}, "always true"),
+        ([ALLOW_ALL, deny_unless("result > 0", stage="result", effect="ALLOW")], {}, "only calls need an"),
         ([ONLY_PAY, PAY_RULE | {"target": "action.name == 'pays'"}], {}, "did you mean 'pay'"),
         ([ALLOW_ALL, PAY_RULE], {"combine": "first_match"}, "rule is unreachable: any always decides first"),
         ([ALLOW_ALL | {"priority": 51}, PAY_RULE], {"combine": "priority"}, "any always decides first"),

@@ -95,6 +95,9 @@ def test_windows(state):
     evening = to_micros(datetime(2040, 3, 1, 15, 59, 59, tzinfo=UTC))
     daily = limited(state, 1, timezone="Asia/Shanghai")
     assert [runs(daily, 1, now=evening + s * SECOND) for s in (-9, 0, 1, 2)] == [True, False, True, False]
+    long_day = to_micros(datetime(2040, 11, 4, 4, tzinfo=UTC))  # it has 25 hours there
+    daily = limited(state, 1, timezone="America/New_York")
+    assert [runs(daily, 1, now=long_day + late) for late in (-1, 0, 25 * HOUR - 1, 25 * HOUR)] == [1, 1, 0, 1]
     rolling = limited(state, 3, window="24h")
     attempts = [(2, 0), (1, HOUR), (1, DAY - 1), (2, DAY), (1, DAY), (1, DAY + HOUR), (3, 3 * DAY)]
     assert [runs(rolling, x, now=NOW + late) for x, late in attempts] == [1, 1, 0, 1, 0, 1, 1]
