@@ -39,7 +39,7 @@ def verify_file(path: Path, trust: Trust, since: Checkpoint | None = None) -> Ve
 
 
 def verify_bundle(text: str, trust: Trust, since: Checkpoint | None = None) -> Verified:
-    """Raises EvidenceError if it does not hold, and InputError if it is no bundle that we can read."""
+    """Raises EvidenceError if it does not hold, Unavailable if we cannot tell, InputError for no bundle."""
     document = _parse(text)
     exporter = document.pop("exporter", None)
     if (found := document.get("format")) != FORMAT:
@@ -48,8 +48,6 @@ def verify_bundle(text: str, trust: Trust, since: Checkpoint | None = None) -> V
             raise EvidenceError(f"the bundle was changed after its export: {problem}")
         raise _NoBundle(f"not a bundle: {problem}")
     verified = check_evidence(from_document(document), trust)
-    if verified.forged:
-        raise EvidenceError(verified.forged[0])
     signer = _signer(document, exporter, trust)  # last, so that a changed event is named first
     if signer is None:
         raise EvidenceError(
@@ -57,6 +55,7 @@ def verify_bundle(text: str, trust: Trust, since: Checkpoint | None = None) -> V
         )
     if since:
         _check_since(verified, since)
+    verified.check_verdicts()
     _check_revocations(verified, signer, trust)
     return verified
 

@@ -15,15 +15,16 @@ from execproof.anchoring.checkpoint import Checkpoint, verify_checkpoint
 from execproof.anchoring.merkle import check_consistency, check_inclusion, leaf_hash
 from execproof.anchoring.trace_check import (
     CheckedEvent,
+    Dispute,
     Grounds,
+    PolicyTexts,
     TraceCheck,
     check_policy_text,
-    policy_lookup,
 )
 from execproof.anchoring.trust import Trust, authentic
 from execproof.policies.recorded import UNREADABLE, detail_of
 from execproof.schemas.entries import Entry, Erasure, Seal, Statement, Tombstones, leaf_data
-from execproof.schemas.errors import EvidenceError
+from execproof.schemas.errors import EvidenceError, Unavailable
 from execproof.schemas.keys import LOG, WRITER
 from execproof.schemas.stored import StoredEvent
 
@@ -74,6 +75,7 @@ class VerifiedTrace:
     withheld: set[int]
     erased: int
     forged: list[str]
+    disputes: list[Dispute]
     seal: Seal  # the one that covers all of `events`
     entry: ProvedEntry  # where the log holds that seal
 
@@ -101,9 +103,28 @@ class Verified:
     def forged(self) -> list[str]:
         return [problem for trace in self.traces for problem in trace.forged]
 
+    @property
+    def disputes(self) -> list[Dispute]:
+        return [dispute for trace in self.traces for dispute in trace.disputes]
+
+    @property
+    def unsettled(self) -> list[str]:
+        """Anyone can claim other rules, so a dispute passes only if the worker agreed with the writer."""
+        return [one.problem for one in self.disputes if one.reported or one.beyond]
+
+    def check_verdicts(self) -> None:
+        if self.forged:
+            raise EvidenceError(self.forged[0])
+        if self.unsettled:
+            raise unsettled(self.unsettled[0])
+
+
+def unsettled(problem: str) -> Unavailable:
+    return Unavailable(f"{problem}. To settle it, verify with the release and libraries that recorded it")
+
 
 def check_evidence(evidence: Evidence, trust: Trust) -> Verified:
-    """Raises EvidenceError. Forged verdicts that the worker reported are left to the caller."""
+    """Raises EvidenceError. Forged and disputed verdicts are left to `Verified.check_verdicts`."""
     log_keys = trust.keys_of(LOG)
     checkpoints = _check_checkpoints(evidence.checkpoints, trust)  # step 1
     _check_entries(evidence.entries, checkpoints[0])  # step 2
@@ -124,7 +145,7 @@ def check_evidence(evidence: Evidence, trust: Trust) -> Verified:
     due = {name for name, pairs in seals.items() if inside is None or pairs[-1][0] in inside}
     _check_listed([trace.trace_id for trace in evidence.traces], due, inside is not None)  # step 4
 
-    grounds = Grounds(trust.keys_of(WRITER), tombstones, policy_lookup(evidence.policies.get))
+    grounds = Grounds(trust.keys_of(WRITER), tombstones, PolicyTexts(evidence.policies.get))
     entries = {proved.at: proved for proved in evidence.entries}
     traces = [_check_trace(trace, seals[trace.trace_id], grounds, entries) for trace in evidence.traces]
     named = policies_named(row for trace in evidence.traces for row in trace.rows)  # step 6
@@ -216,5 +237,12 @@ def _check_trace(
         raise check.fault(check.sealed, "no seal covers it")
     index, seal = next(pair for pair in seals if pair[1].size == check.size)
     return VerifiedTrace(
-        trace.trace_id, events, trace.withheld, check.erased, check.forged, seal, entries[index]
+        trace.trace_id,
+        events,
+        trace.withheld,
+        check.erased,
+        check.forged,
+        check.disputes,
+        seal,
+        entries[index],
     )

@@ -6,20 +6,25 @@ The numbered steps are those under "A trace" in docs/evidence.md.
 import struct
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from execproof.anchoring import chains
 from execproof.anchoring.merkle import Frontier, leaf_hash
+from execproof.policies.recorded import UNREADABLE, detail_of
 from execproof.policies.replay import (
     MISMATCH,
     NOT_RECOMPUTABLE,
     UNKNOWN_POLICY,
+    VERDICT_DISPUTED,
     VERDICT_MISMATCH,
     Lookup,
     TraceReplay,
 )
+from execproof.policies.semantics import Difference
 from execproof.policies.sets import PolicySet
+from execproof.policies.step import Record
 from execproof.schemas import findings
 from execproof.schemas.entries import Seal, Tombstones
 from execproof.schemas.errors import EvidenceError, InputError
@@ -38,20 +43,27 @@ class CheckedEvent(NamedTuple):
     outcome: str  # what became of its verdict: one of the constants in policies.replay
 
 
-class Grounds(NamedTuple):
-    """What a trace is judged by, all of it already authenticated."""
+class Dispute(NamedTuple):
+    """A verdict that was reached under other rules of evaluation, and that ours do not give."""
 
-    writers: Mapping[str, PublicKey]
-    tombstones: Tombstones
-    sets: Lookup
+    problem: str
+    reported: bool  # the worker disputed it too
+    beyond: bool  # this release cannot follow those rules at all
 
 
-def policy_lookup(text_of: Callable[[str], str | None]) -> Lookup:
+class PolicyTexts:
     """Policy sets by digest, from a source that is not trusted."""
 
-    @lru_cache(CACHED_POLICY_SETS)
-    def lookup(digest: str) -> PolicySet | None:
-        text = text_of(digest)
+    def __init__(self, text_of: Callable[[str], str | None]) -> None:
+        self._text_of = text_of
+        self.get: Lookup = lru_cache(CACHED_POLICY_SETS)(self._load)
+
+    def holds(self, digest: str) -> bool:
+        """True also of a text that does not load here."""
+        return self._text_of(digest) is not None
+
+    def _load(self, digest: str) -> PolicySet | None:
+        text = self._text_of(digest)
         if text is None:
             return None
         check_policy_text(digest, text)
@@ -60,7 +72,13 @@ def policy_lookup(text_of: Callable[[str], str | None]) -> Lookup:
         except InputError:
             return None
 
-    return lookup
+
+class Grounds(NamedTuple):
+    """What a trace is judged by, all of it already authenticated."""
+
+    writers: Mapping[str, PublicKey]
+    tombstones: Tombstones
+    sets: PolicyTexts
 
 
 def check_policy_text(digest: str, text: str) -> None:
@@ -89,6 +107,7 @@ class TraceCheck:
         self.erased = 0
         self.outcomes: Counter[str] = Counter()
         self.forged: list[str] = []  # verdicts that the policies do not give, which the worker reported
+        self.disputes: list[Dispute] = []
         self.findings: list[tuple[int, Finding]] = []
         self.chains = chains.Chains()
         self._seals = seals
@@ -189,27 +208,55 @@ class TraceCheck:
     def _recompute(self, row: StoredEvent) -> str:
         """Step 6: the worker reported all that the event's own policy set finds."""
         self._whole = self._whole and bool(row.event.salt)
-        again = self._replay.feed(row.event, self._grounds.sets)
+        found = self._replay.feed(row.event, self._grounds.sets.get)
         outcome = self._replay.outcome
-        if not again and not row.findings:
+        if not found and not row.findings:
             return outcome
-        recorded = {found.policy_id: found for found in row.findings}
-        for found in again:
-            if found.policy_id == UNKNOWN_POLICY and UNKNOWN_POLICY not in recorded:
+        again = {one.policy_id: one for one in found}
+        recorded = {one.policy_id: one for one in row.findings}
+        if UNKNOWN_POLICY in again and UNKNOWN_POLICY not in recorded:
+            if not self._grounds.sets.holds(_record_of(row).set):
                 raise self.fault(row.seq, "the text of the policy set that decided it is missing")
+            self._dispute(row, "its policy set does not load here", reported=False, beyond=True)
+            return outcome
         if self._whole and UNKNOWN_POLICY not in recorded:
-            for found in again:
-                if found.policy_id == VERDICT_MISMATCH and VERDICT_MISMATCH not in recorded:
-                    raise self.fault(row.seq, f"its verdict is forged, and unreported: {found.reason}")
-            for found in again:
-                if found.policy_id not in recorded:
-                    raise self.fault(row.seq, f"it breaks {found.policy_id}, which the record leaves out")
-        trusted = [*row.findings, *again] if self._whole else row.findings
-        forgery = next((found for found in trusted if found.policy_id == VERDICT_MISMATCH), None)
-        if forgery:
+            self._check_reported(row, again, recorded)
+        shown = again if self._whole else {}
+        if forgery := recorded.get(VERDICT_MISMATCH) or shown.get(VERDICT_MISMATCH):
             self.forged.append(str(self.fault(row.seq, f"its verdict is forged: {forgery.reason}")))
             return MISMATCH
+        if dispute := shown.get(VERDICT_DISPUTED):
+            later = Difference(_record_of(row).rules).later
+            self._dispute(row, dispute.reason, reported=VERDICT_DISPUTED in recorded, beyond=later)
+        elif VERDICT_DISPUTED in recorded and not self._whole and self._withheld:
+            self._dispute(row, recorded[VERDICT_DISPUTED].reason, reported=True, beyond=False)
         return NOT_RECOMPUTABLE if outcome == MISMATCH else outcome
+
+    def _check_reported(
+        self, row: StoredEvent, again: Mapping[str, Finding], recorded: Mapping[str, Finding]
+    ) -> None:
+        if VERDICT_MISMATCH in again:
+            if VERDICT_MISMATCH in recorded or VERDICT_DISPUTED in recorded:
+                return
+            reason = again[VERDICT_MISMATCH].reason
+            raise self.fault(row.seq, f"its verdict is forged, and unreported: {reason}")
+        for name, found in again.items():
+            if name in recorded or name == VERDICT_DISPUTED:
+                continue
+            # The writer's rules count too: the worker that seals may be newer than the one that judged.
+            record, policies = _record_of(row), self._grounds.sets.get(found.source) if found.source else None
+            policy = policies.policies.get(name) if policies else None
+            for rules in (*(seal.rules for _, seal in self._due[-1:]), record.rules):
+                other = Difference(rules)
+                if name not in record.fired and other.touches(policy.expressions if policy else ()):
+                    problem = f"judged under rules {rules}; under ours, it breaks {name}"
+                    self._dispute(row, problem, reported=False, beyond=other.later)
+                    break
+            else:
+                raise self.fault(row.seq, f"it breaks {name}, which the record leaves out")
+
+    def _dispute(self, row: StoredEvent, problem: str, *, reported: bool, beyond: bool) -> None:
+        self.disputes.append(Dispute(str(self.fault(row.seq, problem)), reported, beyond))
 
     def _check_seal(self, index: int, seal: Seal) -> None:
         """Step 7."""
@@ -223,3 +270,9 @@ class TraceCheck:
                     f"trace {self.trace_id}, events 0 to {self.size - 1}: the {name} are not those"
                     f" that the log's entry {index} sealed"
                 )
+
+
+def _record_of(row: StoredEvent) -> Record:
+    with suppress(*UNREADABLE):
+        return detail_of(row.event).policy or Record("")
+    return Record("")

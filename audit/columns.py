@@ -1,4 +1,4 @@
-"""Holding what SQL users read against the signed events: copied columns, summaries, violations, views."""
+"""Holding what SQL users read against the signed events: copied columns, summaries and violations."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from execproof.schemas.events import START, identity_of
 from execproof.schemas.findings import Violation
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
-from execproof.sinks.tables import VIEWS, view_query
 
 _NOBODY = ("", "")
 _VIOLATION = Violation.__struct_fields__
@@ -55,21 +54,6 @@ def read_violations(
     columns = ", ".join("toUnixTimestamp64Micro(time)" if name == "time" else name for name in _VIOLATION)
     sql = f"SELECT {columns} FROM violation_rows FINAL WHERE {where} ORDER BY time, id"
     return store.select(sql + (f" LIMIT {limit:d}" if limit else ""), **parameters)
-
-
-def check_views(store: Store) -> None:
-    """Compared as the engine prints them, since it keeps a view's query in its own spelling."""
-    for name in VIEWS:
-        same = store.value(
-            "SELECT engine = 'View' AND formatQuerySingleLine(if(empty(as_select), 'SELECT 0', as_select))"
-            " = formatQuerySingleLine({query:String})"
-            " FROM system.tables WHERE database = {database:String} AND name = {name:String}",
-            query=view_query(name, store.name),
-            database=store.name,
-            name=name,
-        )
-        if not same:
-            raise EvidenceError(f"the view {name} was {'dropped' if same is None else 'redefined'}")
 
 
 class ColumnCheck:

@@ -118,13 +118,13 @@ class _Gatherer:
         return [(row, statement) for row, statement in read if isinstance(statement, Seal)]
 
     def traces(self, trace_ids: Collection[str], stop: int) -> list[TraceEvidence]:
-        """As far as the entries before `stop` seal them."""
+        """As far as entries before `stop` seal them. Every seal goes in: the last may be of edited rows."""
         sizes: dict[str, int] = {}
         for ids in in_pages(trace_ids):
             where = "trace_id IN {ids:Array(String)} AND idx < {stop:UInt64}"
             for row, seal in self.seals(self._store.log_rows(where, ids=ids, stop=stop)):
-                if seal.size > sizes.get(seal.trace_id, 0):
-                    sizes[seal.trace_id], self.rows[row.index] = seal.size, row
+                sizes[seal.trace_id] = max(seal.size, sizes.get(seal.trace_id, 0))
+                self.rows[row.index] = row
         traces = {trace_id: TraceEvidence(trace_id, []) for trace_id in sizes}
         stored = self._store.events_of(self._store.traces_by_id(sizes))
         for trace_id, rows in groupby(stored, lambda row: row.event.trace_id.hex()):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from execproof.audit.store_check import StoreReport
 
 Line = tuple[str, str]  # a label and its text
+MAX_NAMED = 20  # problems, and forged or disputed verdicts, that are listed one by one
 
 LEVELS = {
     Level.SIGNED: "Only the operator's keys vouch for it, so the operator could have rewritten it.",
@@ -54,6 +55,7 @@ def describe_bundle(verified: Verified) -> tuple[str, list[Line]]:
         ("log", f"{verified.checkpoint.origin}, {counted(verified.checkpoint.size, 'entry', 'entries')}")
     )
     lines += _verdicts(Counter(checked.outcome for checked in events))
+    lines += _disputes(len(verified.disputes), [one.problem for one in verified.disputes[:MAX_NAMED]])
     for trace in traces:
         if trace.withheld:
             lines.append(("withheld", f"the bodies of events {ranges(trace.withheld)}"))
@@ -72,6 +74,7 @@ def describe_store(report: "StoreReport") -> tuple[str, list[Line]]:
     if forged := report.outcomes[MISMATCH]:
         lines.append(("FORGED", f"{counted(forged, 'verdict')}; see the violations of {VERDICT_MISMATCH}"))
         lines += [("", problem) for problem in report.forged]
+    lines += _disputes(report.disputes, report.disputed)
     if report.totals:
         gaps = f"; {report.total_gaps:,} follow a missing or erased addition" if report.total_gaps else ""
         lines.append(("counters", f"{counted(report.totals, 'recorded total')}, adding up{gaps}"))
@@ -90,6 +93,7 @@ def describe_store(report: "StoreReport") -> tuple[str, list[Line]]:
             lines.append(("", f"The first {report.reach(level):,} of {entries} are {level}."))
     lines += [_anchor(attestation, f", at size {size:,}") for size, attestation in report.anchored]
     lines += [("read back", f"{reading.anchor}: {reading.meaning}") for reading in report.readings]
+    lines += [("not asked", f"{name} is retired, so it shows no rollback") for name in report.retired]
     totals = ((report.traces, "trace"), (report.events, "event"), (report.violations, "violation"))
     return ", ".join(counted(*total) for total in totals), lines
 
@@ -106,6 +110,11 @@ def _verdicts(outcomes: Mapping[str, int]) -> list[Line]:
     if outcomes[NOT_RECOMPUTABLE]:
         text += f", {outcomes[NOT_RECOMPUTABLE]:,} not recomputable (an input is masked, erased or elsewhere)"
     return [("verdicts", text)] if outcomes[RECOMPUTED] or outcomes[NOT_RECOMPUTABLE] else []
+
+
+def _disputes(count: int, problems: list[str]) -> list[Line]:
+    text = f"{counted(count, 'step')}, judged under other rules of evaluation, and otherwise under ours"
+    return [("DISPUTED", text), *(("", problem) for problem in problems)] if count else []
 
 
 def _faults(faults: Mapping[str, int]) -> list[Line]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from execproof.anchoring.anchors.base import Attestation, Level
 from execproof.anchoring.evidence import Verified, add_tombstone, check_evidence
-from execproof.anchoring.trace_check import CheckedEvent, Grounds, TraceCheck, policy_lookup
+from execproof.anchoring.trace_check import CheckedEvent, Grounds, PolicyTexts, TraceCheck
 from execproof.anchoring.trust import Trust, authentic
 from execproof.audit.columns import ColumnCheck, Copies, read_summaries, read_violations
 from execproof.audit.export import sealed_evidence
@@ -43,7 +43,10 @@ def verify_trace(store: Store, wanted: str) -> TraceProof:
     if check.forged:
         raise EvidenceError(check.forged[0])
     evidence = sealed_evidence(store, trace_id)
-    return TraceProof(trace_id, events, check_evidence(evidence, trust) if evidence else None)
+    sealed = check_evidence(evidence, trust) if evidence else None
+    if sealed:
+        sealed.check_verdicts()
+    return TraceProof(trace_id, events, sealed)
 
 
 def check_stored_trace(
@@ -61,7 +64,7 @@ def check_stored_trace(
     tombstones = Tombstones()
     read_tombstones(store, trust, tombstones)
     check = TraceCheck(
-        trace_id, seals, Grounds(trust.keys_of(WRITER), tombstones, policy_lookup(store.policy_text))
+        trace_id, seals, Grounds(trust.keys_of(WRITER), tombstones, PolicyTexts(store.policy_text))
     )
     return check, list(
         ColumnCheck(check, copies, tombstones).events(rows, seals, latest.size if latest else 0)

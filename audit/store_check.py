@@ -4,6 +4,7 @@ Workers write events, summaries, violations, log entries, summaries' seals, and 
 check reads so that whatever a row rests on is read after that row. Work in flight is then only pending.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -13,14 +14,16 @@ from itertools import groupby
 from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.anchors.history import Reading
 from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, verify_checkpoint
-from execproof.anchoring.evidence import add_tombstone
-from execproof.anchoring.trace_check import Grounds, TraceCheck, check_policy_text, policy_lookup
+from execproof.anchoring.evidence import add_tombstone, unsettled
+from execproof.anchoring.trace_check import Grounds, PolicyTexts, TraceCheck, check_policy_text
 from execproof.anchoring.trust import Trust
 from execproof.audit import pages
-from execproof.audit.columns import ColumnCheck, Copies, check_views
+from execproof.audit.columns import ColumnCheck, Copies
 from execproof.audit.log_check import PAGE, Covered, LogCheck, check_since
+from execproof.audit.outcome import MAX_NAMED
 from execproof.audit.proofs import check_stored_trace, read_tombstones
 from execproof.audit.scratch import Scratch
+from execproof.audit.table_check import check_definitions, check_texts
 from execproof.policies.replay import MISMATCH
 from execproof.policies.totals import CounterTotals
 from execproof.schemas.entries import Erasure, Seal, Tombstones
@@ -29,9 +32,12 @@ from execproof.schemas.keys import LOG, WRITER, Keyring
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 from execproof.streams.anchorer import read_anchors_back
-from execproof.streams.log import last_signed_file
+from execproof.streams.log import last_signed_file, log_origin
 
-MAX_NAMED = 20  # problems, and forged verdicts, that are listed one by one
+# What the engine says of a file that is not as it was written.
+_DAMAGED = re.compile(
+    r"\((CHECKSUM_DOESNT_MATCH|CORRUPTED_DATA|UNKNOWN_CODEC|CANNOT_DECOMPRESS|TOO_LARGE_SIZE_COMPRESSED)\)"
+)
 
 Progress = Callable[[int, int], None]  # rows done, and rows in all
 
@@ -54,11 +60,12 @@ class StoreReport:
     outcomes: Counter[str] = field(default_factory=Counter)  # of verdicts
     faults: Counter[str] = field(default_factory=Counter)  # traces with a gap, a fork and so on
     forged: list[str] = field(default_factory=list)  # the first few; each is on record as a violation
+    disputes: int = 0  # steps that were judged under other rules of evaluation, and otherwise under ours
+    disputed: list[str] = field(default_factory=list)  # the first few
     anchored: list[Covered] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)  # one with an `error` could not be checked
-    lacking_since: dict[Level, int] = field(
-        default_factory=dict
-    )  # when the first entry without it was logged
+    retired: list[str] = field(default_factory=list)  # anchors that could be asked, were they still in use
+    lacking_since: dict[Level, int] = field(default_factory=dict)  # the time of the first entry without it
 
     def reach(self, level: Level) -> int:
         """How many entries of the log have this level."""
@@ -89,14 +96,29 @@ def verify_store(
         check = _StoreCheck(store, trust, scratch, progress)
         try:
             check.run(since, ask_anchors)
-        except Unavailable:
+        except Unavailable as error:
+            if damage := _DAMAGED.search(str(error)):
+                check.fail(f"a file of the store was changed or damaged ({damage[1]}): {str(error)[:200]}")
             if not check.problems:
                 raise
     if more := check.failures - len(check.problems):
         check.problems.append(f"and {more:,} more")
     if check.problems:
         raise EvidenceError("\n".join(check.problems))
+    if check.obstacle:
+        raise check.obstacle
     return check.report
+
+
+def shows_sealed_traces_as_open(store: Store) -> bool:
+    """A catch-up would seal those again as they now stand, and write their violations again."""
+    shown = "SELECT trace_id AS id, seal.1 AS sealed FROM trace_rows FINAL WHERE events > seal.1"
+    return bool(store.value(f"{shown} LIMIT 1")) and bool(
+        store.value(
+            f"SELECT 1 FROM log_rows JOIN ({shown}) AS shown ON JSONExtractString(statement, 'trace_id') = id"
+            " WHERE JSONExtractUInt(statement, 'size') > sealed LIMIT 1"
+        )
+    )
 
 
 class _StoreCheck:
@@ -104,19 +126,21 @@ class _StoreCheck:
         self.report = StoreReport()
         self.problems: list[str] = []
         self.failures = 0
+        self.obstacle: Unavailable | None = None
         self._store = store
         self._pinned = trust
         self._scratch = scratch
         self._progress = progress
         self._tombstones = Tombstones()
-        self._sets = policy_lookup(store.policy_text)
-        self._counters = CounterTotals(self._sets)
+        self._sets = PolicyTexts(store.policy_text)
+        self._counters = CounterTotals(self._sets.get)
         self._done = self._total = self._erasures_read_to = 0
 
     def run(self, since: Checkpoint | None, ask_anchors: bool) -> None:
         store, report = self._store, self.report
+        check_definitions(store)
         with self._collecting():
-            check_views(store)
+            check_texts(store)
         memory = last_signed_file(store.settings)
         remembered = parse_checkpoint(memory.read_text("utf-8")) if memory.exists() else None
         promised = store.value("SELECT max(size) FROM receipt_rows")
@@ -135,19 +159,28 @@ class _StoreCheck:
             for earlier in filter(None, (since, remembered)):
                 check_since(store, earlier, size)
             self._check_traces()
+        if not report.note and self._trust.origin != log_origin(store.settings):
+            self.obstacle = Unavailable(f"the store holds nothing of the log {self._trust.origin}")
         if ask_anchors:
             with self._collecting():
-                report.readings = read_anchors_back(store.settings, lambda: nullcontext(store))
+                self._ask_anchors()
+        for level in (level for level in Level if level > report.level):
+            first = store.log_rows("idx = {first:UInt64}", first=report.reach(level))
+            report.lacking_since[level] = first[0].logged if first else 0
+
+    def _ask_anchors(self) -> None:
+        store, report = self._store, self.report
+        report.readings, report.retired = read_anchors_back(
+            store.settings, lambda: nullcontext(store), self._trust.anchors
+        )
         for reading in report.readings:
             if isinstance(reading.error, EvidenceError):
-                self._fail(str(reading.error))
-        for level in Level:
-            first = (
-                store.log_rows("idx = {first:UInt64}", first=report.reach(level))
-                if level > report.level
-                else ()
-            )
-            report.lacking_since[level] = first[0].logged if first else 0
+                self.fail(str(reading.error))
+        # A log that was rolled back to a cosigned checkpoint still has that receipt.
+        report.anchored = [
+            Covered(size, one._replace(level=min(one.level, Level.TIMESTAMPED)))
+            for size, one in report.anchored
+        ]
 
     def _load_trust(self) -> None:
         self._trust = self._pinned or Trust.of_home(self._store.settings)
@@ -196,13 +229,13 @@ class _StoreCheck:
             if taken := scratch.take(trace_id):
                 self._check_trace(trace_id, rows, *taken)
             else:
-                self._fail(f"trace {trace_id}: its events do not agree on the column started")
+                self.fail(f"trace {trace_id}: its events do not agree on the column started")
         for trace_id in scratch.untaken():
             seals, _ = scratch.read(trace_id)
             held = f"the log's entry {seals[0][0]} seals it" if seals else "the views show it"
-            self._fail(f"trace {trace_id[:64]}: all its events are missing, though {held}")
+            self.fail(f"trace {trace_id[:64]}: all its events are missing, though {held}")
         for wrong in self._counters.discrepancies():
-            self._fail(f"trace {wrong.trace_id}, event {wrong.seq}: counter {wrong.counter}: {wrong.reason}")
+            self.fail(f"trace {wrong.trace_id}, event {wrong.seq}: counter {wrong.counter}: {wrong.reason}")
         report.totals, report.total_gaps = self._counters.checked, self._counters.gaps
 
     def _check_trace(
@@ -213,12 +246,13 @@ class _StoreCheck:
         columns = ColumnCheck(check, copies, self._tombstones)
         try:
             for row, _, outcome in columns.events(rows, seals, report.size):
-                if outcome != MISMATCH:  # that one is on record already
+                # A mismatch is on record already, and an erasure starts its user's counters afresh.
+                if outcome != MISMATCH and row.event.trace_id not in self._tombstones.trace_ids:
                     self._counters.add(row.event, row.seq)
         except EvidenceError as error:
             rechecked = self._recheck(trace_id, seals, copies)
             if rechecked is None:
-                self._fail(str(error))
+                self.fail(str(error))
                 return
             check = rechecked
         report.traces += 1
@@ -229,6 +263,11 @@ class _StoreCheck:
         report.pending += check.size - max((seal.size for at, seal in seals if at < report.size), default=0)
         report.outcomes.update(check.outcomes)
         report.forged += check.forged[: MAX_NAMED - len(report.forged)]
+        for dispute in check.disputes:
+            report.disputes += 1
+            report.disputed += [dispute.problem][: MAX_NAMED - len(report.disputed)]
+            if dispute.beyond and not dispute.reported:
+                self.obstacle = self.obstacle or unsettled(dispute.problem)
         if check.size == check.sealed:
             report.faults.update(check.chains.faults())
 
@@ -253,7 +292,7 @@ class _StoreCheck:
         self._done += rows
         self._progress(self._done, max(self._done, self._total))
 
-    def _fail(self, problem: str) -> None:
+    def fail(self, problem: str) -> None:
         self.failures += 1
         if len(self.problems) < MAX_NAMED:
             self.problems.append(problem.replace("\n", " "))
@@ -263,4 +302,4 @@ class _StoreCheck:
         try:
             yield
         except EvidenceError as error:
-            self._fail(str(error))
+            self.fail(str(error))

@@ -92,7 +92,7 @@ class Engine:
 
             self.opa = client.Opa(opa)
         self._history = policies.session_history or bool(policies.trace_history)
-        self._plain = Decision(ALLOW, False, Record(policies.digest))
+        self._plain = Decision(ALLOW, False, Record(policies.digest, rules=policies.rules))
 
     @classmethod
     def live(cls, policies: PolicySet, state: State, settings: Settings) -> "Engine":
@@ -143,7 +143,7 @@ class Engine:
         if not ok:
             held = [held for held in decision.held if held.only_successes]
             if returned := self._give_back(decision, held, step.now or 0):
-                record = record or Record(self.policies.digest)
+                record = record or self._plain.record
                 return msgspec.structs.replace(record, counters=(*record.counters, *returned))
         elif self._history and (spans := spans_to_note(self.policies, step, "succeeded")):
             try:
@@ -228,6 +228,7 @@ class Engine:
             judgement.unknown,
             approved,
             store_down,
+            self.policies.rules,
         )
         if not judgement.deciders:
             return Decision(judgement.verdict, False, record, record.fired)

@@ -44,7 +44,9 @@ class RecordedScope(Scope):
 
     def history(self, fact: str, span: str, tool: str) -> bool:
         answer = (self.record.facts or {}).get(f"{fact}:{span}:{tool}")
-        if answer is None and (self.hidden or self.doubts):  # a masked value can change what is asked
+        if answer is None and (
+            self.hidden or self.doubts or self.foreign
+        ):  # a masked value can change what is asked
             raise Unknown("the history that was read is not at hand")
         if answer not in (NO, BY_WRITER, BY_STORE):
             raise Doubt(f"the {span}'s history is not available")
@@ -52,7 +54,7 @@ class RecordedScope(Scope):
 
     def opa(self, rule: str) -> bool:
         answer = (self.record.opa or {}).get(rule)
-        if answer is None and (self.hidden or self.doubts or self.record.unevaluated):
+        if answer is None and (self.hidden or self.doubts or self.foreign or self.record.unevaluated):
             raise Unknown("OPA's answer is not at hand")
         if not isinstance(answer, bool):
             raise Doubt("OPA gave no answer")

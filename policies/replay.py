@@ -21,6 +21,7 @@ from execproof.policies.recorded import (
 )
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Scope
+from execproof.policies.semantics import Difference
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import BY_STORE, NOT_ALLOWED, RESULT_STAGE, UNCOUNTED, Record
 from execproof.policies.values import UNKNOWN
@@ -29,6 +30,7 @@ from execproof.schemas.events import ALERT, ALLOW, BLOCKED, DENY, FAILED, IMPORT
 from execproof.schemas.findings import BUILT_IN, Finding
 
 VERDICT_MISMATCH: Final = "execproof.verdict_mismatch"
+VERDICT_DISPUTED: Final = "execproof.verdict_disputed"
 DENIED_CALL_RAN: Final = "execproof.denied_call_ran"
 UNREGISTERED_POLICY: Final = "execproof.unregistered_policy"
 UNKNOWN_POLICY: Final = "execproof.unknown_policy"
@@ -153,33 +155,63 @@ class TraceReplay:
     def _check_verdict(
         self, policies: PolicySet, plan: Plan, event: Event, detail: Detail, record: Record, writer: Writer
     ) -> None:
+        judgement, problem, partial = self._judge_again(policies, plan, event, detail, record, writer)
+        as_recorded, disputed = writer.broken, False
+        if problem and not as_recorded and record.rules != policies.rules:
+            # Only what the other rules can have changed is taken on trust.
+            other = Difference(record.rules)
+            as_recorded = disputed = other.everywhere
+            if other.functions and not as_recorded:
+                lenient = self._judge_again(policies, plan, event, detail, record, writer, other.functions)
+                if not lenient[1]:
+                    judgement, disputed = lenient[0], True
+            if disputed:
+                self._dispute(problem, record.rules, policies)
+                problem = None
+        if record.approved and not self._use_approval(event, detail):
+            problem = problem or "the call claims an approval that the trace does not hold"
+
+        fired = judgement.fired
+        if as_recorded:
+            fired = {name: fired.get(name, AS_RECORDED) for name in record.fired}
+        if writer.broken:
+            self.outcome = NOT_RECOMPUTABLE
+        elif problem:
+            self._mismatch(problem)
+        elif self.outcome != MISMATCH:
+            self.outcome = NOT_RECOMPUTABLE if partial or disputed else RECOMPUTED
+        for name, reason in fired.items():
+            decisive = name in judgement.deciders or as_recorded
+            self._fire(policies, name, reason, event.verdict if event.flags & BLOCKED and decisive else "")
+
+    def _judge_again(
+        self,
+        policies: PolicySet,
+        plan: Plan,
+        event: Event,
+        detail: Detail,
+        record: Record,
+        writer: Writer,
+        foreign: Collection[str] = (),
+    ) -> tuple[Judgement, str | None, bool]:
+        """The judgement, how the record differs from it, and whether a part had to be taken as recorded."""
         judgement, problem, partial = _ALLOWED, None, False
         if plan.inline or plan.counters or record.store_down or not plan.permits:
             scope = RecordedScope(*self._trace.step(writer, event, detail, True), record)
-            self._judged_in(scope)
+            if foreign:
+                scope.foreign = foreign
+            else:
+                self._judged_in(scope)
             judgement, problem = recompute(policies, plan, scope, writer, event, detail)
             partial = bool(judgement.unknown) or self._rests_on_other_traces(record)
             # A masked or missing session hides whether the call had to be noted in its history.
             partial |= record.store_down and scope.step.session is UNKNOWN
             self.unevaluated = tuple(name for name in record.unevaluated if name in judgement.unknown)
-        if record.approved and not self._use_approval(event, detail):
-            problem = problem or "the call claims an approval that the trace does not hold"
         if judgement.verdict != event.verdict and (event.verdict or event.kind != events.USAGE):
             problem = problem or f"the policies give {judgement.verdict}, not the recorded verdict"
         if (judgement.fired or record.fired) and set(judgement.fired) != set(record.fired):
             problem = problem or "other policies fire than the record names"
-
-        fired = judgement.fired
-        if writer.broken:
-            self.outcome = NOT_RECOMPUTABLE
-            fired = {name: fired.get(name, AS_RECORDED) for name in record.fired}
-        elif problem:
-            self._mismatch(problem)
-        elif self.outcome != MISMATCH:
-            self.outcome = NOT_RECOMPUTABLE if partial else RECOMPUTED
-        for name, reason in fired.items():
-            decisive = name in judgement.deciders or writer.broken
-            self._fire(policies, name, reason, event.verdict if event.flags & BLOCKED and decisive else "")
+        return judgement, problem, partial
 
     def _take_approval(self, event: Event, detail: Detail, sets: Lookup) -> None:
         content = content_of(event)
@@ -234,3 +266,6 @@ class TraceReplay:
     def _mismatch(self, reason: str) -> None:
         self.outcome = MISMATCH
         self._alert(VERDICT_MISMATCH, reason)
+
+    def _dispute(self, problem: str, recorded: str, policies: PolicySet) -> None:
+        self._alert(VERDICT_DISPUTED, f"decided under rules {recorded}; under {policies.rules}, {problem}")

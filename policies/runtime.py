@@ -40,6 +40,7 @@ running = threading.local()  # `.scope` is the Scope of this thread's evaluation
 def find_pii(scope: Scope, value: Any, roots: Sequence[str] = ("action", "result", "text")) -> list[str]:
     from execproof.policies.functions.pii import pii
 
+    scope.vouch_for("pii")
     return pii(value, [entry for root in roots for entry in scope.masked.get(root, ())])
 
 
@@ -52,6 +53,7 @@ def _host(scope: Scope, url: str) -> str:
 def _tables(scope: Scope, sql: str) -> list[str]:
     from execproof.policies.functions.sql import tables
 
+    scope.vouch_for("tables")
     return tables(sql)
 
 

@@ -1,6 +1,6 @@
 """Everything that expressions can read while one step is judged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from types import MappingProxyType
 from typing import Any
@@ -18,6 +18,7 @@ class Scope:
     masked: Masked = MappingProxyType({})
     hidden: tuple[str, ...] = ()  # placeholders whose real values the verdict was reached on
     unfit: tuple[str, ...] = ()
+    foreign: Collection[str] = ()  # functions that answered the Guard from another version of their library
     trouble: Doubt | None = None  # raised by a function during the current evaluation
 
     def __init__(self, step: Step) -> None:
@@ -25,6 +26,10 @@ class Scope:
         self.totals: dict[str, Decimal | Doubt] = {}
         self.values: dict[str, Any] = {}  # by CEL variable, filled as expressions need them
         self.doubts: dict[str, Doubt] = {}
+
+    def vouch_for(self, function: str) -> None:
+        if function in self.foreign:
+            raise Unknown(f"{function}() answered from another version")
 
     def history(self, fact: str, span: str, tool: str) -> bool:
         raise Unknown("history is not at hand")

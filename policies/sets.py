@@ -10,6 +10,7 @@ from execproof.policies.counters import Counter
 from execproof.policies.expressions import Compiler, Expression
 from execproof.policies.models import CounterForm, PolicyForm, SetForm
 from execproof.policies.rules import Plan, Policy
+from execproof.policies.semantics import functions_in, own_rules
 from execproof.policies.yamlfile import Document, Location, read_text, suggest
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import ALLOW, policy_digest
@@ -37,6 +38,8 @@ class PolicySet:
         policies = self.policies.values()
         self.stages = {"action", *(p.form.stage for p in policies), *(c.stage for c in self.form.counters)}
         self.allows_calls = any(p.effect == ALLOW and p.form.stage == "action" for p in policies)
+        parts: list[Policy | Counter] = [*policies, *self.counters.values()]
+        self.rules = own_rules(functions_in(one for part in parts for one in part.expressions))
         self.uses_opa = any(policy.form.opa for policy in policies)
         for policy in policies:
             for name in policy.counters if policy.votes else ():

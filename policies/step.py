@@ -63,6 +63,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     unevaluated: tuple[str, ...] = ()  # policies that need a clock which an import lacks
     approved: bool = False
     store_down: bool = False
+    rules: str = "1"  # of evaluation; see semantics.py
 
 
 def user_id_of(context: Any) -> str:

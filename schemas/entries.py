@@ -16,6 +16,7 @@ class Seal(msgspec.Struct, frozen=True, tag="seal", forbid_unknown_fields=True):
     root: str  # RFC 6962 root over the events' hashes, in hex
     findings: str  # see digest_findings
     audits: tuple[str, ...]  # digests of the worker's own policy sets and models
+    rules: str  # of evaluation, by which the worker judged; see policies/semantics.py
     faults: tuple[str, ...]  # any of "fork", "gap", "recovered", "unfinished"
     critical: bool  # it newly covers a critical event, so anchors should not wait
     time: int

@@ -13,8 +13,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from filelock import Timeout
 from msgspec.structs import replace
 
-from execproof.anchoring.anchors.base import Level, Log
+from execproof.anchoring.anchors.base import Level, Log, Pin
 from execproof.anchoring.anchors.history import Reading, read_back
+from execproof.anchoring.anchors.kinds import READ_BACK
 from execproof.anchoring.anchors.receipts import write_receipt
 from execproof.anchoring.anchors.registry import Configured, Registry, Status
 from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, sign_checkpoint, verify_checkpoint
@@ -178,14 +179,28 @@ def anchor_for_export(settings: Settings, open_store: OpenStore) -> dict[str, St
         anchorer.stop()
 
 
-def read_anchors_back(settings: Settings, open_store: OpenStore) -> list[Reading]:
-    """Ask each active anchor that can be asked whether the log was rolled back or forked."""
-    readings = []
-    for configured in Registry(settings.home).active():
-        with open_store() as store:
-            receipted = _receipted_size(store, configured.name)
-        readings.append(read_back(configured.anchor, view_log(settings, open_store), receipted))
-    return [reading for reading in readings if reading]
+def read_anchors_back(
+    settings: Settings, open_store: OpenStore, pins: Iterable[Pin]
+) -> tuple[list[Reading], list[str]]:
+    """Ask each pinned anchor whether the log was rolled back or forked. Also names the retired ones.
+
+    The home only says where an anchor is, since its operator could add one of their own or take one away.
+    """
+    registry, readings, retired = Registry(settings.home), [], []
+    held = {name: registry.get(name) for name in registry.names()}
+    for pin in (pin for pin in pins if pin.kind in READ_BACK):
+        configured = held.get(pin.name)
+        if configured is None or not pin.is_like(configured.anchor.pin):
+            absent = Unavailable(f"anchor {pin.name}: the trust file pins it, and this home does not have it")
+            readings.append(Reading(pin.name, pin.kind, Level.SIGNED, 0, 0, absent))
+        elif configured.retired:
+            retired.append(pin.name)
+        else:
+            with open_store() as store:
+                receipted = _receipted_size(store, pin.name)
+            if reading := read_back(configured.anchor, view_log(settings, open_store), receipted):
+                readings.append(reading)
+    return readings, retired
 
 
 def view_log(settings: Settings, open_store: OpenStore) -> Log:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from execproof.anchoring import chains
 from execproof.anchoring.merkle import Frontier, leaf_hash
+from execproof.policies.semantics import own_rules
 from execproof.schemas import findings
 from execproof.schemas.entries import Seal, Tombstones
 from execproof.schemas.errors import EvidenceError
@@ -35,6 +36,7 @@ _CHAIN_FINDINGS = {
     chains.FORK: Finding(findings.FORK, ALERT, False, "this writer signed two different histories"),
 }
 _NOBODY = ("", "")
+_RULES = own_rules()
 
 
 class Judge(Protocol):
@@ -162,6 +164,7 @@ class TraceState:
             root=self._tree.root().hex(),
             findings=digest_findings(self._findings),
             audits=audits,
+            rules=_RULES,
             faults=self._chains.faults(),
             critical=self.critical,
             time=now,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from execproof.anchoring.anchors import remote
 from execproof.anchoring.anchors.base import Anchor, Attestation, Level, Log, Pin
@@ -16,6 +16,8 @@ from execproof.anchoring.notes import (
     parse_signatures,
 )
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
+
+FRESH = timedelta(minutes=5)
 
 _ROUNDS = 5
 _YEAR_10000 = 253_402_300_800
@@ -94,9 +96,11 @@ class WitnessAnchor(Anchor, frozen=True, tag="witness"):
         for _ in range(_ROUNDS):
             note = log.latest()
             try:
-                self.submit(note, log)
+                signed = self.pin.check(self.submit(note, log), note).time
             except _Overtaken:
                 continue
+            if signed is None or datetime.now(UTC) - signed > FRESH:  # anyone on the way can repeat a reply
+                raise Unavailable(f"{self.place()} answered with an old cosignature, of {signed}")
             return [parse_checkpoint(note)]
         raise Unavailable(f"{self.place()} keeps being sent newer checkpoints")
 

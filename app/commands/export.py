@@ -49,8 +49,8 @@ def export(
         print(f"Wrote {out}: {describe_bundle(verified)[0]}; {verified.level}.")
     else:
         sys.stdout.buffer.write(bundle)
-    for problem in verified.forged[:1]:
-        logging.getLogger("execproof").warning("the bundle will fail verification: %s", problem)
+    for problem in [*verified.forged, *verified.unsettled][:1]:
+        logging.getLogger("execproof").warning("the bundle will not verify: %s", problem)
 
 
 def gather(

@@ -6,7 +6,7 @@ import typer
 
 from execproof.commands.export import End, Only, Start, gather
 from execproof.commands.terminal import current_store
-from execproof.schemas.errors import EvidenceError, InputError
+from execproof.schemas.errors import InputError
 
 
 def report(
@@ -47,5 +47,4 @@ def report(
         print(f"Wrote {out}: {describe_bundle(verified)[0]}; {verified.level}.")
     else:
         sys.stdout.buffer.write(page)
-    if verified.forged:
-        raise EvidenceError(verified.forged[0])
+    verified.check_verdicts()

@@ -92,20 +92,22 @@ def _verify_store(
     from rich.console import Console
     from rich.progress import Progress
 
-    from execproof.audit.store_check import verify_store
+    from execproof.audit.store_check import shows_sealed_traces_as_open, verify_store
     from execproof.streams.access import StoreAccess
 
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with StoreAccess.shared(settings) as access, access.use() as store, bar:
         task, obstacle = bar.add_task("Verifying", total=None), None
-        try:
-            access.catch_up()
-        except Exception as error:  # a tampered store can stop the pipeline; the check then says why
-            obstacle = error
 
         def advance(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
 
+        try:
+            if not settings.kafka and shows_sealed_traces_as_open(store):
+                verify_store(store, trust, since, advance, ask_anchors=False)
+            access.catch_up()
+        except Exception as error:  # a tampered store can stop the pipeline; the check then says why
+            obstacle = error
         report = verify_store(store, trust, since, advance, ask_anchors=not offline)
     if obstacle:
         raise obstacle

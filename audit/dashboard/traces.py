@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, HTTPException, Path, Query, Response
 
-from execproof.anchoring.trace_check import policy_lookup
+from execproof.anchoring.trace_check import PolicyTexts
 from execproof.audit.dashboard.context import Reply, Shared, sql_time
 from execproof.audit.text import shorten
 from execproof.audit.traces import find_trace
@@ -117,7 +117,7 @@ def _policy_sets(row: StoredEvent) -> list[str]:
 
 def _explain(store: Store, digest: str, rows: list[StoredEvent]) -> list[dict[str, Any]]:
     try:
-        policies = policy_lookup(store.policy_text)(digest[:64])
+        policies = PolicyTexts(store.policy_text).get(digest[:64])
     except EvidenceError:
         return []  # the verification names the fault
     if policies is None:

@@ -222,7 +222,9 @@ def test_a_witness_catches_a_store_restored_from_a_backup(site, tmp_path):
     witness.enroll(run("key").strip())
     site.grow()
     assert "holds the checkpoint of size 2" in run("now")
-    [reading] = anchorer.read_anchors_back(site.settings, site.access.use)
+    [reading], _ = anchorer.read_anchors_back(
+        site.settings, site.access.use, Registry(site.settings.home).pins()
+    )
     assert (reading.level, reading.size, reading.error) == (Level.WITNESSED, 2, None)
     run("export", "--out", "anchored")
     assert "\u2014 witness.test " in Path("anchored/witness.cosigned.txt").read_text()
@@ -230,6 +232,8 @@ def test_a_witness_catches_a_store_restored_from_a_backup(site, tmp_path):
     with site.access.use() as store:
         for table, column in [("log_rows", "idx + 1"), ("checkpoint_rows", "size"), ("receipt_rows", "size")]:
             store.command(f"DELETE FROM {table} WHERE {column} > 1")
-    [reading] = anchorer.read_anchors_back(site.settings, site.access.use)
+    [reading], _ = anchorer.read_anchors_back(
+        site.settings, site.access.use, Registry(site.settings.home).pins()
+    )
     assert isinstance(reading.error, EvidenceError)
     assert "rolled back" in reading.meaning

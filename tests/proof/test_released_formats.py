@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+import tarfile
 from base64 import b64decode
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -11,11 +12,16 @@ from pathlib import Path
 import pytest
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from shop_site import run
 
+from execproof import Denied, Guard
 from execproof.anchoring.bundle import verify_bundle, verify_file
 from execproof.anchoring.trust import Trust
+from execproof.audit.store_check import verify_store
 from execproof.schemas.errors import InputError
 from execproof.schemas.keys import Keyring
+from execproof.schemas.settings import load_settings
+from execproof.streams.access import StoreAccess
 
 V1 = Path(__file__).parent.parent / "fixtures" / "v1"
 FLAGS = ["blocked", "imported", "json", "failed", "digest", "untimed", "whole", "critical"]
@@ -29,21 +35,53 @@ def test_bundles_of_version_1_verify():
     assert [trace.erased for trace in period.traces] == [7, 0]
 
 
-def test_a_key_ring_of_version_1_gives_its_trust_files_keys(tmp_path):
-    shutil.copytree(V1 / "keys", tmp_path / "keys")
-    keyring, trust = Keyring(tmp_path), Trust.read(V1 / "trust.json")
-    assert (*keyring.known("log"), *keyring.known("writer")) == trust.keys
-    assert keyring.origin(None) == trust.origin
+@pytest.fixture
+def old_home(home):
+    with tarfile.open(V1 / "home.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # it came in Python 3.11.4
+        archive.extractall(home.parent)
+    return home
 
 
-def test_a_later_version_is_refused_by_name(tmp_path):
-    shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
-    for path in (tmp_path / "trust.json", tmp_path / "keys/writer.key", *tmp_path.glob("keys/public/log/*")):
+def test_a_home_of_version_1_is_opened_extended_and_verified(old_home):
+    """Its spool holds a request for approval, signed, and ann's second refund, unsigned."""
+    settings, pinned = load_settings(), ("--trust", V1 / "trust.json")
+    assert Trust.of_home(settings) == Trust.read(V1 / "trust.json")
+    with StoreAccess.shared(settings) as access, access.use() as store:
+        before = verify_store(store)
+        assert (before.traces, before.erased, str(before.level)) == (2, 7, "timestamped")
+        access.catch_up()
+        assert verify_store(store).faults == {"recovered": 1, "unfinished": 1}
+
+        guard = Guard(V1 / "shop.yaml", agent="support")
+        refund = guard.tool(lambda order, amount: "refunded", name="refund")
+        close_account = guard.tool(lambda account: "closed", name="close_account", wait=False)
+        (waiting,) = guard.approvals.pending()
+        guard.approvals.approve(waiting.id, "risk-desk")
+        with guard.trace(user={"id": "ann"}) as trace:
+            with pytest.raises(Denied):
+                refund("9", 281)  # 320 of her 600 are counted
+            refund("9", 280)
+            with guard.resume(waiting.id):
+                assert close_account("a1") == "closed"
+        guard.flush()
+
+        said = run("verify", *pinned, "--since", V1 / "period.json")
+        assert "Verified: 5 traces" in said
+        assert not any(trouble in said for trouble in ("FORGED", "missing", "pending"))
+        run("anchor", "remove", "clock")  # it is long gone
+        run("export", trace.id, "--since", V1 / "period.json", "--out", "new.json")
+        run("verify", "new.json", *pinned, "--since", V1 / "period.json")
+
+
+def test_a_later_version_is_refused_by_name(old_home):
+    shutil.copy(V1 / "trust.json", old_home)
+    for path in (old_home / "trust.json", old_home / "keys/writer.key", *old_home.glob("keys/public/log/*")):
         path.write_text(path.read_text().replace("-v1", "-v2").replace('"version": 1', '"version": 2'))
     for attempt, named in (
-        (lambda: Trust.read(tmp_path / "trust.json"), "execproof-trust-v2"),
-        (lambda: Keyring(tmp_path).writer_key(), "execproof-secret-v2"),
-        (lambda: Keyring(tmp_path).log_keys(), "version 1.* 2"),
+        (lambda: Trust.read(old_home / "trust.json"), "execproof-trust-v2"),
+        (lambda: Keyring(old_home).writer_key(), "execproof-secret-v2"),
+        (lambda: Keyring(old_home).log_keys(), "version 1.* 2"),
         (lambda: verify_bundle('{"format": "execproof-bundle-v2"}', Trust.read(V1 / "trust.json")), "-v2"),
     ):
         with pytest.raises(InputError, match=named):

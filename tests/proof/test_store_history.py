@@ -6,13 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from services.anchor_peers import litewitness
 from services.chain import Chain as Ethereum
 from shop_site import new_chain, run
 
-from execproof.anchoring.anchors import ethereum
+from execproof.anchoring.anchors import ethereum, witness
 from execproof.anchoring.anchors.base import Level
+from execproof.anchoring.anchors.receipts import read_receipt, write_receipt
 from execproof.anchoring.anchors.registry import Registry
 from execproof.anchoring.bundle import read_since, sign_document
+from execproof.anchoring.checkpoint import verifier_key
 from execproof.audit.proofs import verify_trace
 from execproof.policies import replay
 from execproof.schemas.entries import Entry, Notice
@@ -152,6 +155,7 @@ def test_an_anchor_that_is_read_back_shows_a_rollback_and_its_outage_is_no_tampe
     site.converse()
     with pytest.raises(EvidenceError, match="only signed, and timestamped is required"):
         run("verify", "--require", "timestamped")
+    run("trust", "--out", "earlier.json")
     with Ethereum() as chain:
         monkeypatch.setenv("ANCHOR_KEY", chain.account.key.hex())
         Registry(site.settings.home).add(ethereum.connect("chain", chain.url, "env:ANCHOR_KEY", 1, 50))
@@ -161,6 +165,8 @@ def test_an_anchor_that_is_read_back_shows_a_rollback_and_its_outage_is_no_tampe
         assert "The first 2 of 3 entries are witnessed" in run("verify")
         run("verify", "--require", "witnessed", "--grace", 600)
         assert not site.verify().meets(Level.WITNESSED, time.time_ns() // 1000)
+        with pytest.raises(EvidenceError, match="only signed"):  # an anchor that the auditor never pinned
+            run("verify", "--require", "witnessed", "--grace", 600, "--trust", "earlier.json")
         site.roll_back(1)
         with pytest.raises(EvidenceError, match="anchor ethereum: the log was rolled back"):
             run("verify")
@@ -170,6 +176,62 @@ def test_an_anchor_that_is_read_back_shows_a_rollback_and_its_outage_is_no_tampe
     site.edit("TRUNCATE TABLE violation_rows")
     with pytest.raises(EvidenceError, match="violation row"):
         run("verify")
+
+
+@pytest.mark.peers
+def test_a_witness_vouches_in_a_bundle_and_cannot_be_left_unasked(site, tmp_path, monkeypatch):
+    registry, origin = Registry(site.settings.home), site.trust().origin
+    pinned = ("--trust", "trust.json", "--require", "witnessed")
+    with litewitness(tmp_path) as server:
+        server.enroll(verifier_key(origin, site.keyring.log_key().public))
+        registry.add(witness.connect("witness", server.url, server.key))
+        run("trust", "--out", "trust.json")
+        run("export", site.converse(), "--out", "proof.json")
+        assert "witness.test" in run("verify", "proof.json", *pinned)
+        document = json.loads(Path("proof.json").read_text())
+        (checkpoint,) = document["checkpoints"]
+        reply = read_receipt(checkpoint["receipts"][0].encode()).reply
+        later = json.loads(site.export(site.converse()))
+        run("verify", *pinned)
+        with monkeypatch.context() as patch, pytest.raises(Unavailable, match="an old cosignature"):
+            patch.setattr(witness, "FRESH", -witness.FRESH)
+            run("verify", *pinned)
+
+        # The operator passes the first cosignature off as one of the later checkpoint.
+        key, (checkpoint,) = site.keyring.log_key(), later["checkpoints"]
+        checkpoint["receipts"] = [
+            write_receipt(site.trust().anchors[0], reply, checkpoint["note"], key).decode()
+        ]
+        del later["exporter"]
+        with pytest.raises(EvidenceError, match="the receipt of anchor witness for size 2"):
+            site.check(sign_document(later, key).decode())
+
+        site.roll_back(1)  # to a checkpoint whose cosignature is still in the store
+        with pytest.raises(EvidenceError, match="rolled back: size 2 was witnessed"):
+            run("verify", *pinned)
+    registry.retire("witness")
+    assert "witness is retired" in run("verify")
+    with pytest.raises(EvidenceError, match="only timestamped"):
+        run("verify", *pinned)
+    (registry.folder / "witness.json").unlink()
+    with pytest.raises(Unavailable, match="this home does not have it"):
+        run("verify", "--trust", "trust.json")
+
+
+def test_a_home_that_was_replaced_does_not_verify_as_the_pinned_log(site):
+    assert "Verified: 0 traces" in run("verify")
+    with pytest.raises(Unavailable, match="holds nothing of the log"):
+        run("verify", "--trust", Path(__file__).parent.parent / "fixtures" / "v1" / "trust.json")
+
+
+def test_a_later_seal_does_not_launder_an_edit_into_a_bundle(site):
+    first = new_chain()
+    second, third = (new_chain(trace_id := first.trace_id.hex()) for _ in range(2))
+    site.ingest([*site.write(first, ("end", "")), *site.write(second, ("end", "unwelcome"))])
+    site.edit("ALTER TABLE event_rows DELETE WHERE seq = 1")
+    site.ingest(site.write(third, ("start", {}), ("end", "")))
+    with pytest.raises(EvidenceError, match="not those that the log's entry 0 sealed"):
+        run("export", trace_id)
 
 
 def test_a_period_holds_every_trace_sealed_in_it(site):

@@ -1,6 +1,7 @@
 """Someone with full rights on the database edits it, and `verify` names what was done."""
 
 import re
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -130,6 +131,21 @@ OTHER_EDITS = {
         [f"CREATE OR REPLACE VIEW events AS {view_query('events', 'execproof')} WHERE verdict != 'DENY'"],
         "the view events was redefined",
     ),
+    "give a view a column of its own": (
+        [
+            "CREATE OR REPLACE VIEW events (trace_id String, verdict String ALIAS 'ALLOW')"
+            f" AS {view_query('events', 'execproof')}"
+        ],
+        "the view events was redefined",
+    ),
+    "hide a violation behind bytes that read as its trace": (
+        [update("trace_id = unhex(trace_id)", "1", "violation_rows")],
+        "a text in violation_rows was replaced|violation row",
+    ),
+    "hide a user behind bytes that read as the id": (
+        ["ALTER TABLE event_rows UPDATE user_id = unhex(user_id) WHERE user_id = '8812'"],
+        "a text in event_rows was replaced",
+    ),
     "drop a view": (["DROP VIEW violations"], "the view violations was dropped"),
     "swap a view for a table": (
         ["DROP VIEW traces", "CREATE TABLE traces (trace_id String) ENGINE = Memory"],
@@ -141,7 +157,7 @@ OTHER_EDITS = {
 @pytest.fixture(scope="module")
 def recorded(lasting_site):
     site = lasting_site
-    site.target = [site.converse(user) for user in ("bob", "ann", "ann")][1]
+    site.target = [site.converse(user) for user in ("8812", "ann", "ann")][1]
     site.add_authority()
     site.export(site.target)
     site.edit("CREATE DATABASE pristine")
@@ -217,6 +233,49 @@ def test_the_command_names_tampering_that_the_pipeline_would_trip_over(recorded,
     recorded.edit(update("events = 9", "1", "trace_rows"), update("time = '1950-01-01'"), t=recorded.target)
     with pytest.raises(EvidenceError, match="event 4"):
         run("verify")
+
+
+def test_the_command_does_not_mend_what_it_should_name(recorded, restore):
+    restore += ["trace_rows", "violation_rows"]
+    reopen = update("seal = (0, 0, '', '')", "1", "trace_rows")
+    recorded.edit(delete(table="violation_rows"), reopen, t=recorded.target)
+    with pytest.raises(EvidenceError, match="event 4: its violation row"):
+        run("verify")
+    assert recorded.store.log_size() == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "undo", "named"),
+    [
+        ("RENAME TABLE violation_rows TO aside", "RENAME TABLE aside TO violation_rows", "dropped"),
+        (
+            "ALTER TABLE violation_rows RENAME COLUMN reason TO aside",
+            "ALTER TABLE violation_rows RENAME COLUMN aside TO reason",
+            "redefined",
+        ),
+    ],
+)
+def test_a_table_that_cannot_be_read_any_more_is_tampering(recorded, change, undo, named):
+    recorded.edit(change)
+    try:
+        with pytest.raises(EvidenceError, match=f"the table violation_rows was {named}"):
+            run("verify")
+    finally:
+        recorded.edit(undo)
+
+
+def test_a_changed_file_is_tampering(recorded):
+    recorded.edit("OPTIMIZE TABLE event_rows FINAL")
+    folder = recorded.store.value(
+        "SELECT path FROM system.parts WHERE active AND table = 'event_rows' AND database = 'execproof'"
+    )
+    whole = (file := Path(folder) / "data.bin").read_bytes()
+    file.write_bytes(whole[:-5] + bytes([whole[-5] ^ 1]) + whole[-4:])
+    try:
+        with pytest.raises(EvidenceError, match="a file of the store was changed"):
+            run("verify")
+    finally:
+        file.write_bytes(whole)
 
 
 def test_the_restored_store_passes_whatever_the_page_size(recorded, monkeypatch):

@@ -1,0 +1,56 @@
+"""Which rules of evaluation gave a verdict, so that other rules do not call it forged.
+
+They are written as a number, then the version of each library behind a function that is called:
+`1 sqlglot=30.41.0`.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Final
+
+from execproof.policies.expressions import Expression
+
+# Raise it with any change after which recorded inputs can give another verdict or finding: in CEL's
+# version, a function, or the way policies combine. tests/proof/test_other_rules.py holds samples.
+RULES: Final = 1
+LIBRARIES: Final = {"pii": ("phonenumbers", "python-stdnum"), "tables": ("sqlglot",)}
+
+_CALL = re.compile(rf"\b(?:{'|'.join(LIBRARIES)})\b")
+_FORM = re.compile(r"([1-9][0-9]{0,5})((?: [a-z-]{1,40}=[\w.+!-]{1,40}){0,9})", re.ASCII)
+
+
+@cache
+def installed(library: str) -> str:
+    from importlib.metadata import version
+
+    return version(library)
+
+
+def functions_in(expressions: Iterable[Expression]) -> set[str]:
+    """Those whose answers rest on a library."""
+    return {name for expression in expressions for name in _CALL.findall(expression.source)}
+
+
+def own_rules(functions: Iterable[str] = LIBRARIES) -> str:
+    libraries = sorted(library for function in functions for library in LIBRARIES[function])
+    return " ".join([str(RULES), *(f"{library}={installed(library)}" for library in libraries)])
+
+
+class Difference:
+    """How recorded rules differ from ours. What is not in the form of rules excuses nothing."""
+
+    def __init__(self, recorded: str) -> None:
+        match = _FORM.fullmatch(recorded)
+        number, named = (int(match[1]), match[2].split()) if match else (RULES, [])
+        versions = dict(pair.split("=") for pair in named)
+        self.everywhere = number != RULES
+        self.later = number > RULES
+        self.functions = {
+            function
+            for function, libraries in LIBRARIES.items()
+            if any(name in versions and versions[name] != installed(name) for name in libraries)
+        }
+
+    def touches(self, expressions: Iterable[Expression]) -> bool:
+        return self.everywhere or not self.functions.isdisjoint(functions_in(expressions))
