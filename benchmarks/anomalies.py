@@ -1,14 +1,15 @@
 """Scores public traces with models trained on others, under many ways to split them.
 
-Run: python benchmarks/anomalies.py ../shared/data/traces
+Run: make bench ONLY=anomalies
 """
 
 import random
-import sys
 import time
 from collections import Counter
 from hashlib import sha256
 from pathlib import Path
+
+from workload import SHARED
 
 from execproof.producers.importers.files import read_conversations
 from execproof.schemas.events import ACTION, ALLOW, UNTIMED, Event, to_json
@@ -123,7 +124,7 @@ def planted(traces):
 
 
 if __name__ == "__main__":
-    loaded = load(sys.argv[1])
+    loaded = load(SHARED / "data" / "traces")
     for name, pairs in splits(loaded):
         print(row(name, *measure(loaded, pairs)))
     planted(loaded)

@@ -14,6 +14,22 @@ from execproof import Denied, Guard
 from execproof.policies.sets import PolicySet
 
 PEER = "AGT signed receipt, not stored"
+PER_CALL_RULES = """
+policies:
+  - {policy_id: any, effect: ALLOW}
+  - policy_id: known_reasons
+    target: action.name == 'cancel_pending_order'
+    conditions: ["action.params.reason in ['no longer needed', 'ordered by mistake']"]
+    effect: DENY
+  - policy_id: five_passengers
+    target: action.name == 'book_reservation'
+    conditions: [size(action.params.passengers) <= 5]
+    effect: DENY
+  - policy_id: small_transfers
+    target: action.name == 'send_money'
+    conditions: [action.params.amount <= 500]
+    effect: DENY
+"""
 REFUNDS = """
 policies:
   - {policy_id: any, effect: ALLOW}
@@ -85,16 +101,21 @@ def refunds(policies, result="ok", count=2000):
 
 
 def real_calls():
+    """Like the peer's, the first set reads only the call. retail.yaml adds durable history and a counter."""
+    stateless, retail = Guard(PolicySet.parse(PER_CALL_RULES)), Guard(RETAIL)
     for title in ("retail", "airline", "agentdojo"):
         traces = list(conversations(f"*{title}*"))
-        guard = Guard(RETAIL)
         contenders = {
             PEER: receipts(traces),
-            "execproof, a trace for each conversation": replayer(guard, traces, "conversations"),
-            "execproof, one long trace": replayer(guard, traces, "long"),
-            "execproof, a trace for each call": replayer(guard, traces, "bare"),
+            "four rules, a trace for each conversation": replayer(stateless, traces, "conversations"),
+            "four rules, one long trace": replayer(stateless, traces, "long"),
+            "four rules, a trace for each call": replayer(stateless, traces, "bare"),
         }
-        report(f"Real {title} calls and results, under retail.yaml", compare(contenders), "us", PEER)
+        if title == "retail":
+            contenders["retail.yaml, a trace for each conversation"] = replayer(
+                retail, traces, "conversations"
+            )
+        report(f"Real {title} calls and their results", compare(contenders), "us", PEER)
 
 
 def small_calls():

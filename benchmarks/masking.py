@@ -1,14 +1,14 @@
 """Recall and precision of `pii()` on labelled text, and the cost of capture and masking.
 
-Run: python benchmarks/masking.py ../shared/data
+Run: make bench ONLY=masking
 """
 
 import gzip
 import json
-import sys
 import time
 from collections import Counter
-from pathlib import Path
+
+from workload import SHARED
 
 from execproof.policies.functions.detect import KINDS, find
 from execproof.policies.functions.pii import pii
@@ -100,4 +100,4 @@ def main(data):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(SHARED / "data")

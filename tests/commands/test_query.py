@@ -4,9 +4,10 @@ import json
 import sys
 
 import pytest
+from typer.main import get_command
 
 from execproof import Guard
-from execproof.cli import COMMANDS, main
+from execproof.cli import COMMANDS, build, main
 
 HOSTILE = '=HYPERLINK("x")\x1b[2J[bold]\u202e'
 
@@ -67,7 +68,14 @@ def test_a_missing_extra_is_named(run, monkeypatch):
     assert "'server'" in run("query", "SELECT 1", code=2)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_is_listed_and_has_an_example(run, name):
-    assert name in run("--help")
-    assert "Example" in run(name, "--help")
+def test_every_command_is_listed_and_has_an_example(run):
+    def without_example(command, path):
+        if subcommands := getattr(command, "commands", None):
+            return [
+                found for name, sub in subcommands.items() for found in without_example(sub, [*path, name])
+            ]
+        return [] if "execproof " in command.help else [" ".join(path)]
+
+    listed = run("--help")
+    assert [name for name in COMMANDS if name not in listed] == []
+    assert without_example(get_command(build()), []) == []
