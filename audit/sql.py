@@ -9,6 +9,7 @@ from clickhouse_connect.driver.exceptions import DatabaseError, OperationalError
 from execproof.schemas.errors import InputError
 from execproof.sinks.database import open_client, reaching_clickhouse
 from execproof.sinks.store import Store
+from execproof.sinks.tables import VIEWS
 
 _SESSION = {
     "date_time_output_format": "iso",
@@ -49,4 +50,7 @@ def run_query(store: Store, sql: str) -> Answer:
 
 def _cause(error: DatabaseError) -> str:
     message = str(error).rpartition("DB::Exception: ")[2]
-    return re.split(r"\.? Expected one of: |: In scope SELECT normalizeQuery|: while executing", message)[0]
+    cause = re.split(r"\.? Expected one of: |: In scope SELECT normalizeQuery|: while executing", message)[0]
+    if "(UNKNOWN_IDENTIFIER)" in message or "(UNKNOWN_TABLE)" in message:
+        cause += f"\nThe views are {', '.join(VIEWS)}. To list a view's columns, query: DESCRIBE events"
+    return cause

@@ -33,7 +33,6 @@ def test_the_readme_guards_queries_and_proves(home, cli):
     printed = [
         cli(*(trace_id if word == "TRACE_ID" else word for word in command)).stdout
         for command in commands("README.md")
-        if command[0] not in ("serve", "watch", "demo")
     ]
     assert "refund_limit" in printed[0]
     assert "Verified" in printed[-1]

@@ -59,7 +59,7 @@ def demo(
         f"{command} show {trace_id[:12]}",
         f'{command} query "SELECT * FROM traces"',
         f"{command} verify",
-        f"{command} serve --policies {shlex.quote(str(policies))}   # opens the dashboard",
+        f"{command} serve --policies {shlex.quote(str(policies))}   # prints a link to the dashboard",
     ):
         console().print(f"  {line}", soft_wrap=True)
 

@@ -55,6 +55,8 @@ def test_a_query_changes_nothing(run, tmp_path):
 
 def test_mistakes_are_named(run, tmp_path):
     assert "evnts" in run("query", "SELECT * FROM evnts", code=2)
+    assert "DESCRIBE events" in run("query", "SELECT policy FROM violations", code=2)
+    assert "user_id" in run("query", "DESCRIBE events")
     assert "Syntax error" in run("query", "SELEC 1", code=2)
     assert "no trace" in run("show", "a" * 32, code=2)
     assert "not a trace id" in run("show", "x' OR 1", code=2)
