@@ -73,15 +73,28 @@ def _kafka(settings: Settings) -> Iterator[Check]:
     with Reader(settings, PATIENCE_SECONDS) as reader:
         reader.extents("events")
         yield Check("kafka", "ok", f"{cluster} ({cluster.protocol})")
+        yield _shipping(settings)
         # An agent's host has no store, and its account need not see the workers' group.
         with nullcontext() if settings.clickhouse else suppress(Unavailable):
             yield from _group(settings, reader)
 
 
-def _group(settings: Settings, reader: "Reader") -> Iterator[Check]:
-    from execproof.schemas.topics import count_workers
+def _shipping(settings: Settings) -> Check:
+    from execproof.producers.backpressure import HELD
+    from execproof.schemas.group import Group
 
-    workers = count_workers(settings, PATIENCE_SECONDS)
+    try:
+        held = Group(settings, PATIENCE_SECONDS).is_behind()
+    except Unavailable as error:
+        return Check("shipping", "warning", f"cannot follow the workers' lag: {error}", {"held": None})
+    detail = f"agents hold events in their spools: {HELD}" if held else "agents send events as they come"
+    return Check("shipping", "warning" if held else "ok", detail, {"held": held})
+
+
+def _group(settings: Settings, reader: "Reader") -> Iterator[Check]:
+    from execproof.schemas.group import Group
+
+    workers = Group(settings, PATIENCE_SECONDS).members()
     detail = "the cluster cannot say how many run" if workers is None else f"{workers} running"
     yield Check("workers", "warning" if workers == 0 else "ok", detail, {"count": workers})
     events, seals = _uncommitted(reader, "events"), _uncommitted(reader, "seals")

@@ -36,6 +36,7 @@ class Options(BaseModel):
     replication: int | None = Field(None, ge=1)
     retention_days: float = Field(7, gt=0, le=36500)
     session_seconds: float = Field(15, ge=1, le=300)
+    max_lag_seconds: float = Field(900, ge=1, le=1e9)
 
 
 class Cluster:

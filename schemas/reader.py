@@ -9,6 +9,7 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from execproof.schemas.errors import InputError
+from execproof.schemas.group import Group, next_offsets
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.publisher import CHUNKS_HEADER, MAX_VALUE_BYTES, Manifest
 from execproof.schemas.settings import Settings
@@ -77,7 +78,9 @@ class Reader:
         """For each partition, the next offset that the workers will read; 0 if they have not begun."""
         places = [TopicPartition(self._settings.topic(name), partition) for partition in range(partitions)]
         with self._connection.translated():
-            return [max(place.offset, 0) for place in self._client().committed(places, self._patience)]
+            found = self._client().committed(places, self._patience)
+        marked = any(place.metadata for place in found)
+        return next_offsets(found, Group(self._settings, self._patience).topic_id(name) if marked else "")
 
     def read(self, name: str, partition: int, offsets: range) -> Iterator[list[Record]]:
         """Batches of the records that are held in that range."""

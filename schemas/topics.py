@@ -110,14 +110,14 @@ def ensure_topics(settings: Settings, names: tuple[str, ...] = TOPICS) -> dict[s
             time.sleep(0.05)  # brokers learn of a topic shortly after the controller
 
 
-def _is_mock(metadata: ClusterMetadata) -> bool:
+def is_mock(metadata: ClusterMetadata) -> bool:
     """librdkafka's mock cluster, which serves where there is no Java, has no admin API."""
     return (metadata.cluster_id or "").startswith("mockCluster")
 
 
 def _create(connection: Connection, admin: AdminClient, settings: Settings, names: list[str]) -> None:
     cluster, metadata = connection.cluster, connection.metadata(admin, settings.topic(names[0]))
-    if _is_mock(metadata):  # it creates a topic when asked about it
+    if is_mock(metadata):  # it creates a topic when asked about it
         asker = Producer(connection.config(allow_auto_create_topics=True))
         for name in names:
             connection.metadata(asker, settings.topic(name))
@@ -143,7 +143,7 @@ def check_seals_topic(settings: Settings) -> None:
     connection, topic = Connection(Cluster.of(settings)), settings.topic("seals")
     with connection.translated():
         admin = AdminClient(connection.config())
-        if _is_mock(connection.metadata(admin, topic)):
+        if is_mock(connection.metadata(admin, topic)):
             return
         resource = ConfigResource("topic", topic)
         found = admin.describe_configs([resource], request_timeout=PATIENCE_SECONDS)[resource].result()
@@ -157,17 +157,3 @@ def check_seals_topic(settings: Settings) -> None:
             f"topic {topic} is the log and must be kept whole; set it right with "
             f"kafka-configs.sh --alter --topic {topic} --add-config {','.join(wrong)}"
         )
-
-
-def count_workers(settings: Settings, patience: float = PATIENCE_SECONDS) -> int | None:
-    """The members of the workers' group, or None if the cluster cannot say."""
-    connection, group = Connection(Cluster.of(settings)), worker_group(settings)
-    with connection.translated():
-        admin = AdminClient(connection.config())
-        if _is_mock(connection.metadata(admin, settings.topic("events"), patience)):
-            return None
-        described = admin.describe_consumer_groups([group], request_timeout=patience)[group]
-        failure: Any = described.exception()
-        if failure and failure.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-            return 0
-        return len(described.result().members)

@@ -131,8 +131,8 @@ class FaustDriver:
     async def stop(self) -> None:
         await self.app.stop()
 
-    def commit(self, offsets: Mapping[Place, int]) -> bool:
-        """From any other thread. True also proves that this worker still holds those partitions."""
+    def commit(self, offsets: Mapping[Place, tuple[int, str]]) -> bool:
+        """Offsets with notes, from any other thread. True also proves that it still holds the partitions."""
         commit = self._consumer.commit({TopicPartition(*place): offset for place, offset in offsets.items()})
         pending = asyncio.run_coroutine_threadsafe(commit, self.app.consumer._thread.thread_loop)
         try:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from execproof.schemas.errors import Unavailable
+from execproof.schemas.errors import EvidenceError, Unavailable
+from execproof.schemas.group import Group
 from execproof.schemas.reader import Reader, Record
 from execproof.schemas.settings import Settings
 from execproof.sinks.store import Store
@@ -33,6 +34,7 @@ TICK_SECONDS = 1.0
 STALL_SECONDS = 3.0  # a lane that is behind and gets nothing for this long reads for itself
 LONGEST_BACKOFF_SECONDS = 5.0
 DRAIN_SECONDS = 20.0
+DESCRIBE_SECONDS = 5.0
 
 log = logging.getLogger("execproof")
 
@@ -68,6 +70,8 @@ class Worker:
         self._changed = threading.Condition()
         self._busy = threading.Lock()  # held while lanes work
         self._ticked = 0.0
+        self._group = Group(settings, DESCRIBE_SECONDS)
+        self._topic_ids = {name: self._group.topic_id(name) for name in (EventsLane.name, SealsLane.name)}
 
     async def run(self) -> None:
         """Until `stop` is set. Raises whatever cannot be cured by trying again."""
@@ -189,12 +193,22 @@ class Worker:
             self._lane(slot).open()
         # Only a member of the group can commit, so a worker that was frozen past its timeout seals nothing.
         if confirmed := self._commit(slots):
+            self._check_topics()
             for slot in slots.values():
                 self._read_if_stalled(slot)
                 self._lane(slot).tick()
         self._show_lag(slots)
         self._report(None if confirmed and self._joined else "waiting for Kafka's consumer group")
         self._ticked = time.monotonic()
+
+    def _check_topics(self) -> None:
+        """The consumer, the inbox and the lanes all hold offsets, so only a new process is rid of them."""
+        for name, known in self._topic_ids.items():
+            if self._group.topic_id(name) != known:
+                raise EvidenceError(
+                    f"topic {self._clients.settings.topic(name)} was deleted and created again, and what the"
+                    " workers had not read of it is lost; start this worker again"
+                )
 
     def _read_if_stalled(self, slot: _Slot) -> None:
         """Covers a dropped fetch with none after it, and a partition that has lost its end."""
@@ -221,7 +235,11 @@ class Worker:
 
     def _commit(self, slots: dict[str, _Slot]) -> bool:
         lanes = filter(None, (slot.lane for slot in slots.values()))
-        offsets = {(lane.topic, number): offset for lane in lanes for number, offset in lane.offsets.items()}
+        offsets = {
+            (lane.topic, number): (offset, self._topic_ids[lane.name])
+            for lane in lanes
+            for number, offset in lane.offsets.items()
+        }
         return not offsets or self._driver.commit(offsets)
 
     def _drain(self) -> None:

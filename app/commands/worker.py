@@ -82,8 +82,9 @@ def _in_cluster(access: "StoreAccess", stop: threading.Event, report: Report) ->
             try:
                 prepare_topics(settings)
                 check_store(store := held.enter_context(access.use()))
+                running = Worker(settings, store, partial(duties, access), stop, report)
             except Unavailable as error:
                 report(str(error))
                 stop.wait(1)
             else:
-                uvloop.run(Worker(settings, store, partial(duties, access), stop, report).run())
+                uvloop.run(running.run())

@@ -56,11 +56,9 @@ ON CONFLICT DO UPDATE SET touched = :now, rooted = rooted OR :rooted, bytes = by
     due = :now + iif(rooted OR :rooted, {ROOTED_SECONDS}, {ROOTLESS_SECONDS})
 """
 _KNOWN: Final = "SELECT 1 FROM spans WHERE trace = ? AND id = ?"
-_DUE: Final = (
-    """
+_DUE: Final = """
 SELECT id, evidence_id, agent, trusted, touched, marks FROM traces WHERE due <= ? ORDER BY due LIMIT 1
 """
-)
 _HELD: Final = "SELECT id, evidence_id, subject, touched FROM traces"
 
 

@@ -1,9 +1,11 @@
 import json
 import os
+import signal
 
 import httpx
 import pytest
 from confluent_kafka import Producer
+from confluent_kafka.admin import AdminClient
 from services.observing import endpoint, metrics, partitions_of, wait_ready, wait_sealed
 from services.processes import wait_until
 from services.records import WHOLE_TRACE, read_topic, signed_runs
@@ -111,6 +113,23 @@ def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start
     for line in (first.output() + second.output()).splitlines():
         assert json.loads(line)["level"] in ("info", "warning")
     assert real_broker.password[:16] not in second.output()
+
+
+def test_a_topic_made_again_stops_the_worker_and_the_next_reads_all_of_it(real_broker, cluster, start_worker):
+    key, topic = Keyring(cluster.home).writer_key(), cluster.topic("events")
+    Publisher(cluster).runs(traces(key, 20))
+    worker = start_worker(EXECPROOF_KAFKA=f"{cluster.kafka}?session_seconds=120")
+    wait_sealed(cluster, traces=20)
+    worker.popen.send_signal(signal.SIGSTOP)  # so that it wakes to a topic longer than its offsets
+    admin = AdminClient({"bootstrap.servers": real_broker.address})
+    admin.delete_topics([topic])[topic].result()
+    wait_until(lambda: topic not in admin.list_topics(timeout=30).topics, "the deletion")
+    Publisher(cluster).runs(traces(key, 100))
+    worker.popen.send_signal(signal.SIGCONT)
+    assert worker.popen.wait(120) == 1
+    assert f"topic {topic} was deleted and created again" in worker.output()
+    start_worker()
+    wait_sealed(cluster, traces=120)
 
 
 def test_a_worker_with_another_home_refuses_to_start(cluster, start_worker, tmp_path):
