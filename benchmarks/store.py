@@ -1,15 +1,16 @@
-"""The embedded store on the real traces: ingest, verify, backtest, disk, trace length and command start-up."""
+"""The embedded store on the real traces: ingest, verify, backtest, disk, growth and command start-up."""
 
 import gzip
 import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from workload import RETAIL, report, scratch_home, trace_files
+from workload import RETAIL, conversations, report, scratch_home, trace_files
 
-from execproof import Guard
+from execproof import Denied, Guard
 from execproof.audit.backtest import backtest
 from execproof.audit.export import export_trace
 from execproof.audit.store_check import verify_store
@@ -17,7 +18,7 @@ from execproof.policies.sets import load_policies
 from execproof.producers.importers.files import read_conversations
 from execproof.producers.importers.recording import Importer
 from execproof.schemas.settings import load_settings
-from execproof.streams.access import StoreAccess
+from execproof.streams.access import StoreAccess, open_store
 
 
 def cpu(work):
@@ -78,6 +79,42 @@ def trace_lengths():
         report(f"CPU for each event, in traces of {length:,}", traces_of(length), "us")
 
 
+def replay_through(guard):
+    results, tools = [], {}
+    for number, calls in enumerate(conversations()):
+        with guard.trace(user={"id": f"user-{number}"}):
+            for name, arguments, result in calls:
+                if name not in tools:
+                    tools[name] = guard.tool(lambda **_: results[-1], name=name)
+                results[:] = [result]
+                with suppress(Denied):
+                    tools[name](**arguments)
+    guard.flush()
+
+
+def peak_of_verify():
+    # Through a small parent, since a child's peak starts at that of the process which forked it.
+    program = (
+        "import resource, subprocess, sys;"
+        "subprocess.run([sys.executable, '-m', 'execproof', 'verify'], check=True, capture_output=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", program]))
+
+
+def growth():
+    peaks = {}
+    with scratch_home():
+        guard = Guard(RETAIL)
+        for replays in (1, 3, 12, 16):
+            for _ in range(replays):
+                replay_through(guard)
+            with open_store(load_settings()) as store:
+                events = store.value("SELECT count() FROM events")
+            peaks[f"{events:,} events"] = peak_of_verify()
+    report("Peak memory of execproof verify", peaks, "MiB")
+
+
 def commands():
     command = str(Path(sys.executable).parent / "execproof")
     with scratch_home() as home:
@@ -111,6 +148,6 @@ def commands():
 
 
 if __name__ == "__main__":
-    for part in (real_traces, trace_lengths, commands):
+    for part in (real_traces, trace_lengths, growth, commands):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()
