@@ -16,6 +16,7 @@ from filelock import Timeout
 
 from execproof.audit import pages
 from execproof.policies.state import open_state
+from execproof.producers.importers.span_inbox import erase_spans
 from execproof.schemas.entries import Erasure, Tombstones
 from execproof.schemas.errors import ExecproofError, InputError, Unavailable
 from execproof.schemas.events import START, identity_of, to_json
@@ -135,6 +136,7 @@ def finish_erasures(store: Store) -> None:
             _mutate(store, copy, "trace_id IN {ids:Array(String)}", ids=ids)
         for part in _expired(store, copy, tombstones.before) if tombstones.before else ():
             _mutate(store, copy, part.where, **part.parameters)
+    erase_spans(store.settings.home, tombstones)
     for prompt in (store.settings.home / "hooks").glob("*.prompt"):  # a Claude Code session's latest
         if prompt.stem in erased:
             prompt.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from cachetools import TTLCache
 
@@ -21,6 +21,9 @@ from execproof.producers.trace import Trace, new_trace_id
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.events import INSTRUCTION, NOTICE
 from execproof.schemas.tokens import AGENT, Tokens, digest_of, new_secret
+
+UNDECIDED: Final = "execproof.undecided_call"
+SEAL_SECONDS: Final = 60  # a standing trace is ended and joined again, since a busy one is never sealed
 
 _WITHOUT_WAITING = ToolOptions(wait=False)
 
@@ -44,6 +47,7 @@ class _OpenTrace:
     trace: Trace
     size: int
     ticket: str = ""  # the digest of the trace's token
+    since: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True)
@@ -117,10 +121,22 @@ class Desk:
         trace_id = trace_id or client.trace_id
         return self._open_trace(client, trace_id).trace if trace_id else None
 
-    def standing_trace(self, client: Client, trace_id: str) -> Trace:
-        """The trace of an id that the gateway derived, opened again if it has gone idle."""
+    def standing_id(self, client: Client, door: str, session: str = "") -> str:
+        """Of the trace for calls that name none: their MCP session's, else the agent's for this day."""
+        return self.guard.state.key(
+            "standing trace", client.agent, door, session or time.strftime("%F", time.gmtime())
+        )
+
+    def trace_at(self, client: Client, trace_id: str | None, door: str, session: str = "") -> Trace:
+        """For a door that binds its agent, which must not escape a trace's limits by naming no trace."""
+        if named := self.trace(client, trace_id):
+            return named
+        trace_id = self.standing_id(client, door, session)
         with self.traces.lock:
             opened = self.traces.get(client.agent, trace_id)
+            if opened and opened.since < time.monotonic() - SEAL_SECONDS:
+                self.end_trace(client, trace_id)
+                opened = None
             if opened is None:
                 self.traces.insist_on_room(client.agent, 0)
                 opened = _OpenTrace(self.guard.trace(trace_id=trace_id, agent=client.agent).open(), 0)
@@ -167,6 +183,19 @@ class Desk:
         return self.guard.begin(
             tool, params, trace=trace, options=_WITHOUT_WAITING, call_id=call_id, approval_id=approval_id
         )
+
+    def note_undecided(self, client: Client, trace: Callable[[], Trace | None], why: str, asked: Any) -> None:
+        """Record a call that was refused before any policy saw it. `asked` is as much as could be read."""
+        found = None
+        with suppress(Refusal, Unavailable):
+            found = trace()
+        finding = {
+            "policy_id": UNDECIDED,
+            "reason": "A gateway refused a call before policies could judge it.",
+        }
+        with suppress(Unavailable):  # the call is refused all the same
+            found = found or self.guard.trace(agent=client.agent)
+            found.note(NOTICE, {"refused": why, "request": asked}, {"finding": finding})
 
     def begin(self, client: Client, size: int, *call: Any) -> Call:
         """`decide`, keeping the call open for `end_call`."""

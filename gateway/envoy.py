@@ -49,7 +49,7 @@ def _decide(desk: Desk, client: Client, headers: Headers, tool: str, params: dic
             f"a policy judges the results of {tool}, which Envoy never shows the gateway. "
             "Narrow that policy's target, or start the gateway with --envoy-skips-results",
         )
-    trace = desk.trace(client, headers.get(TRACE_HEADER))
+    trace = desk.trace_at(client, headers.get(TRACE_HEADER), ENVOY)
     desk.decide(
         client, trace, tool, params, headers.get("x-request-id"), headers.get(APPROVAL_HEADER)
     ).release()

@@ -46,6 +46,18 @@ def explain(error: Exception) -> tuple[int, str]:
     return 500, FAULT
 
 
+def leaves_evidence(error: Exception) -> bool:
+    """A denial is recorded already, and a flood that is being turned away must not fill the disk."""
+    return isinstance(error, InputError) or (isinstance(error, Refusal) and error.status != 429)
+
+
+def _is_call(scope: Scope) -> bool:
+    path: str = scope["path"]
+    return path.startswith(ENVOY) or (
+        scope["method"] == "POST" and path.startswith(("/v1/calls", "/mcp/")) and not path.endswith("/result")
+    )
+
+
 def refused(error: Exception) -> Response:
     status, message = explain(error)
     answer: dict[str, Any] = {"allowed": False, "message": message}
@@ -115,7 +127,17 @@ class Gate:
         except Exception as error:
             if started:
                 raise
-            await refused(error)(scope, receive, send)
+            response = refused(error)
+            if "execproof.client" in scope and _is_call(scope) and leaves_evidence(error):
+                await asyncio.to_thread(self._note_undecided, Request(scope), str(error))
+            await response(scope, receive, send)
+
+    def _note_undecided(self, request: Request, why: str) -> None:
+        client, body = client_of(request), request.scope.get("execproof.json")
+        named = body.get("trace_id") if isinstance(body, dict) else None
+        trace_id = named if isinstance(named, str) else request.headers.get(TRACE_HEADER)
+        asked = {"method": request.method, "path": request.scope["path"], "body": body}
+        self._desk.note_undecided(client, lambda: self._desk.trace(client, trace_id), why, asked)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

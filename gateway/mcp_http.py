@@ -80,13 +80,14 @@ class _Exchange:
                 messages, batch = rpc.split(body_of(self._request))
                 _check_headers(self._headers, messages)
             except InputError as error:
-                return Response(rpc.error_reply(None, rpc.PARSE_ERROR, str(error)), 400, media_type=_JSON)
+                return _answer([await self._relay.refuse(self._peer, rpc.PARSE_ERROR, error)], False, 400, {})
             routed = await self._relay.from_client(self._peer, messages, batch)
             if not routed.to_server:
                 status = 404 if self._session_is_gone else 200 if routed.to_client else 202
                 return _answer(routed.to_client, batch, status, {})
         elif method == "DELETE" and self._peer.session and not self._client.trace_id:
-            await asyncio.to_thread(self._desk.end_trace, self._client, self._session_trace_id())
+            trace_id = self._desk.standing_id(self._client, self._name, self._peer.session)
+            await asyncio.to_thread(self._desk.end_trace, self._client, trace_id)
         try:
             return await self._relayed(method, routed)
         except (Refusal, InputError, httpx.HTTPError) as error:
@@ -177,14 +178,9 @@ class _Exchange:
         owner = self._client.agent, self._client.trace_id
         return f"{session}.{self._desk.guard.state.key('mcp session', *owner, self._name, session)}"
 
-    def _session_trace_id(self) -> str:
-        return self._desk.guard.state.key("mcp trace", self._client.agent, self._name, self._peer.session)
-
-    def _trace(self) -> Trace | None:
-        trace = self._desk.trace(self._client, self._request.headers.get(TRACE_HEADER))
-        if trace is None and self._peer.session:
-            return self._desk.standing_trace(self._client, self._session_trace_id())
-        return trace
+    def _trace(self) -> Trace:
+        named = self._request.headers.get(TRACE_HEADER)
+        return self._desk.trace_at(self._client, named, self._name, self._peer.session)
 
 
 def _crossing(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from cachetools import TTLCache
 
 from execproof.gateway import mcp_messages as rpc
 from execproof.gateway.desk import Client, Desk
-from execproof.gateway.gate import explain
+from execproof.gateway.gate import explain, leaves_evidence
 from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES
 from execproof.gateway.mcp_arguments import conformed
 from execproof.gateway.mcp_messages import Message
@@ -37,7 +37,7 @@ log = logging.getLogger("execproof")
 class Peer(NamedTuple):
     client: Client
     session: str  # MCP's, where there is one
-    trace: Callable[[], Trace | None]
+    trace: Callable[[], Trace]
     ask: Callable[[Message], Awaitable[Any]]  # sends the server a request of the proxy's own
 
     @property
@@ -88,8 +88,16 @@ class Relay:
             try:
                 await self._route(peer, rpc.checked(message), raw, routed)
             except InputError as error:
-                routed.to_client.append(rpc.error_reply(rpc.id_of(message), rpc.INVALID_REQUEST, str(error)))
+                routed.to_client.append(await self.refuse(peer, rpc.INVALID_REQUEST, error, message))
         return routed
+
+    async def refuse(self, peer: Peer, code: int, error: InputError, message: Any = None) -> bytes:
+        """The reply to what cannot be read. It may have been a call, so it is recorded."""
+        await self._note_undecided(peer, str(error), message)
+        return rpc.error_reply(rpc.id_of(message), code, str(error))
+
+    async def _note_undecided(self, peer: Peer, why: str, message: Any) -> None:
+        await asyncio.to_thread(self._desk.note_undecided, peer.client, peer.trace, why, message)
 
     async def from_server(self, peer: Peer, messages: list[tuple[Any, bytes]]) -> list[bytes]:
         passed = []
@@ -164,8 +172,11 @@ class Relay:
                 message = message | {"params": params | {"arguments": arguments}}
             self._forward(peer, message, call_id, call, routed)
         except ListingRefused as refusal:
+            await self._note_undecided(peer, "the MCP server would not list its tools", message)
             routed.to_client.append(rpc.encoded(reply | {"error": refusal.error}))
         except Exception as error:
+            if leaves_evidence(error):
+                await self._note_undecided(peer, str(error), message)
             routed.to_client.append(rpc.encoded(reply | {"result": rpc.tool_error(explain(error)[1])}))
 
     async def _admit(self, peer: Peer, size: int, *call: Any) -> Call:

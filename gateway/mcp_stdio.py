@@ -45,12 +45,8 @@ async def proxy(desk: Desk, trace: Trace, command: Sequence[str]) -> int:
 class _Pipes:
     def __init__(self, desk: Desk, trace: Trace, server: asyncio.subprocess.Process) -> None:
         assert server.stdin and server.stdout
-        self._desk, self._server, self._to_server, self._from_server = (
-            desk,
-            server,
-            server.stdin,
-            server.stdout,
-        )
+        self._desk, self._server = desk, server
+        self._to_server, self._from_server = server.stdin, server.stdout
         self._relay = Relay(desk)
         self._peer = Peer(Client(trace.agent), "", lambda: trace, self._ask)
         self._own_requests: dict[Any, asyncio.Future[Message]] = {}
@@ -96,7 +92,7 @@ class _Pipes:
                 raise InputError(f"a message is limited to {MAX_REQUEST_BYTES // MIB} MiB")
             messages, batch = rpc.split(line)
         except InputError as error:
-            return self._tell(rpc.error_reply(None, rpc.PARSE_ERROR, str(error)))
+            return self._tell(await self._relay.refuse(self._peer, rpc.PARSE_ERROR, error))
         if not any(
             isinstance(message, dict) and message.get("method") == rpc.CALL for message, _ in messages
         ):

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from execproof.gateway import api, envoy, otlp
+from execproof.gateway.connections import limited_protocol
 from execproof.gateway.desk import Desk
 from execproof.gateway.gate import ENVOY, HEALTH, Gate, json_response, refused
 from execproof.gateway.limits import Options, Refusal
@@ -82,6 +83,7 @@ def make_server(app: FastAPI, **tls: Any) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         lifespan="on",
+        http=limited_protocol(),
         ws="none",
         log_config=None,
         access_log=False,

@@ -58,10 +58,12 @@ class TopicFeed:
         places = (
             consumer.committed(partitions, PATIENCE_SECONDS) if self._grouped and partitions else partitions
         )
-        for place in places:
-            if place.offset < 0 and self._since:
-                place.offset = self._first_since(place)
+        new = [place for place in places if place.offset < 0 and self._since]
+        for place in new:
+            place.offset = self._first_since(place)
         consumer.assign(places)
+        if self._grouped and new:  # or `since`, counted from a later start, would pass over what is unhandled
+            consumer.commit(offsets=new, asynchronous=False)
         self._unread = {place.partition for place in places}
         self._reached, self._handled = {}, {}
 

@@ -152,9 +152,10 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
     @contextmanager
     def _gate(self, request: ToolCallRequest) -> Iterator[Gate]:
         name, guard, tool = request.tool_call["name"], self._adapter.guard, request.tool
-        options = self._adapter.options(name, function_of(tool))
         if isinstance(tool, VerifiedTool):  # it keeps its own policies
             guard, options = tool._guard, tool._options
+        else:
+            options = self._adapter.options(name, function_of(tool))
         with self._step(request.state, request.runtime) as run:
             task = _resumable_task(request)
             gate = InterruptingGate(guard, options, run, task) if task else WaitingGate(guard, options, run)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
@@ -23,6 +23,7 @@ from execproof.producers.call import Call, ToolOptions
 from execproof.producers.guard import Guard
 from execproof.producers.nesting import options_of
 from execproof.producers.refusals import Denied
+from execproof.producers.tools import guarded
 from execproof.schemas.errors import InputError
 
 _SHARED_FIELDS = (
@@ -95,6 +96,8 @@ class VerifiedTool(BaseTool):
             raise InputError(
                 f"base_tool is a LangChain tool, not {type(base_tool).__name__}; use @tool on it"
             )
+        if name := options.pop("name", None):
+            base_tool = base_tool.model_copy(update={"name": name})
         fields = {name: getattr(base_tool, name) for name in _SHARED_FIELDS}
         if fields["args_schema"] is None:
             fields["args_schema"] = _ONE_TEXT if isinstance(base_tool, Tool) else base_tool.get_input_schema()
@@ -105,13 +108,17 @@ class VerifiedTool(BaseTool):
                 f"the Guard given for {self.name} does not hold the policy set {policy_set_id!r}"
             )
         self._guard = guard or Guard.from_settings(policy_set=policy_set_id)
-        self._options = replace(options_of(self.func) or ToolOptions(), **options)
+        self._options = replace(options_of(function_of(base_tool)) or ToolOptions(), **options)
         self._stand_in = _stand_in_for(base_tool)
 
-    @property
+    @functools.cached_property
     def func(self) -> Any:
-        """LangGraph reads its annotations, to know what to inject."""
-        return function_of(self.base_tool)
+        """LangGraph reads its annotations, to know what to inject. Other frameworks' converters call it."""
+        function = function_of(self.base_tool)
+        return function and guarded(self._guard, function, self.name, self._options)
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return copy.copy(self)  # a Guard holds open files, and copies must share its counters
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return self._call("invoke", *_unpack(input, config), (input, config), kwargs)
@@ -136,7 +143,7 @@ class VerifiedTool(BaseTool):
                 return getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = gate.begin(self.name, self._params(attempt), call_id)
-                with running(call, self.func):
+                with running(call, function_of(self.base_tool)):
                     output = getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -150,7 +157,7 @@ class VerifiedTool(BaseTool):
                 return await getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = await gate.abegin(self.name, self._params(attempt), call_id)
-                with running(call, self.func):
+                with running(call, function_of(self.base_tool)):
                     output = await getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:

@@ -48,13 +48,14 @@ def faults(settings):
         return channel_faults(settings, store)
 
 
-def test_a_worker_tells_slack_of_a_blocked_call_and_keeps_the_address_out_of_its_log(
-    home, tmp_path, monkeypatch
+@pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]], ids=["worker", "serve"])
+def test_slack_is_told_of_a_blocked_call_and_its_address_stays_out_of_the_log(
+    home, tmp_path, monkeypatch, command
 ):
     with Receiver(503) as slack:
         monkeypatch.setenv("RISK_SLACK", slack.url)
         (tmp_path / "execproof.toml").write_text('[channels."#risk-channel"]\nslack = "env:RISK_SLACK"\n')
-        worker = Process([EXECPROOF, "worker"], tmp_path / "worker.log").start()
+        worker = Process([EXECPROOF, *command], tmp_path / "worker.log").start()
         try:
             trace_id = refund(tmp_path, 900)
             (text,) = worker.wait_until(lambda: texts(slack), "the alert came")

@@ -4,15 +4,18 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from alerts.alerting import made_up, publish, refund
-from services.processes import EXECPROOF, Process
+from services.kafka import Broker
+from services.processes import EXECPROOF, Process, free_ports, wait_until
 
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.publisher import Outgoing, Publisher
+from execproof.schemas.settings import load_settings
 from execproof.streams import store_feed
 from execproof.streams.subscriber import violations
 
@@ -130,9 +133,34 @@ def test_on_kafka_garbage_is_passed_over_and_no_server_package_is_loaded(kafka):
     assert "offset 0 is passed over" in done.stderr
 
 
-def test_kafka_being_down_at_the_start_is_said(home, monkeypatch):
-    from services.processes import free_ports
+def test_a_new_group_keeps_its_starting_place_though_it_handled_nothing(either):
+    with violations("new", since=timedelta(0)) as subscription:
+        sent = publish(either, made_up(1))
+        assert wait_until(subscription.poll, "the violation") == sent
+    time.sleep(0.01)
+    assert list(violations("new", since=timedelta(0), follow=False)) == sent
 
+
+@pytest.mark.peers
+def test_a_kafka_outage_in_the_middle_of_a_subscription_is_waited_out(home, tmp_path, monkeypatch, caplog):
+    (tmp_path / "kafka").mkdir()
+    with Broker(tmp_path / "kafka") as broker, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("EXECPROOF_KAFKA", broker.address)
+        sent, received = publish(load_settings(), made_up(2)), ([], [])
+        with violations("billing") as grouped, violations(since=timedelta(hours=1)) as alone:
+            loops = [
+                pool.submit(into.extend, each) for into, each in zip(received, (grouped, alone), strict=True)
+            ]
+            wait_until(lambda: received == (sent, sent), "the first violations")
+            broker.kill()
+            wait_until(lambda: "waiting for it" in caplog.text, "the outage to be noticed")
+            broker.start()
+            sent += publish(load_settings(), made_up(2))
+            wait_until(lambda: received == (sent, sent) or any(loop.done() for loop in loops), "the rest")
+        assert [loop.result() for loop in loops] == [None, None] and received == (sent, sent)
+
+
+def test_kafka_being_down_at_the_start_is_said(home, monkeypatch):
     monkeypatch.setenv("EXECPROOF_KAFKA", f"127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(Unavailable, match=r"Kafka at 127\.0\.0\.1"):
         violations()

@@ -107,6 +107,13 @@ def steps(events, *kinds):
     ]
 
 
+def undecided(guard):
+    """What a gateway recorded of the calls that it refused before any policy saw them."""
+    events = recorded(guard)
+    assert steps(events, "action") == []
+    return [event.value() for event in events if b"execproof.undecided_call" in event.detail]
+
+
 @contextmanager
 def answering_approvals(guard, answer):
     """Meanwhile a person calls `answer`, "approve" or "reject", on each request."""

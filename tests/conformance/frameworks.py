@@ -1,6 +1,7 @@
 """What the adapters that run in the agent's process share, beyond what every door does."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from conformance.driver import AGENT, ANSWER, INSTRUCTION, POLICIES, Ask, recorded, toolbox
@@ -67,6 +68,29 @@ class FrameworkConformance(Conformance):
         calls = [(event.tool, event.agent) for event in events if event.kind == "action"]
         assert calls == [("delegate", AGENT), ("refund", sub_agent)]
         assert [step[3] for step in self.evidence("instruction", "answer")] == [INSTRUCTION, ANSWER]
+
+    def test_a_function_that_is_also_decorated_is_one_call_with_the_decorators_options(self, mode):
+        tools = [self.guard.tool(tool, record="digest") for tool in toolbox(self.ran)]
+        turns = [[Ask(f"c{n}", "refund", {"order": "1", "amount": 400.0})] for n in range(3)]
+        told = self.driver.run(self.guard, tools, [*turns, [Ask("l", "look_up", {"customer": "c7"})]], mode)
+        assert [name for name, _ in self.ran] == ["refund", "refund", "look_up"]
+        assert "refund_limit" in told["c2"] and "no_cards_in_results" in told["l"]
+        actions = self.evidence("action")
+        assert [step[2] for step in actions] == ["ok", "ok", "blocked", "ok"]
+        assert all(step[3].keys() == {"sha256", "bytes"} for step in actions)
+
+    def test_other_guarded_calls_inside_a_tool_are_decided_on_their_own(self):
+        inner = self.guard.tool(toolbox(self.ran)[0])
+
+        def refund(order: str, amount: float) -> str:
+            """Refund an order, and more."""
+            with suppress(Denied):
+                inner(order, 900.0)
+            return inner(order, amount) + inner(order, amount)
+
+        self.driver.run(self.guard, [refund], [[Ask("c", "refund", SMALL)]], "async")
+        assert self.ran == [("refund", SMALL)] * 2
+        assert [step[2] for step in self.evidence("action")] == ["ok", "blocked", "ok"]
 
     def test_policies_see_the_instruction(self, tmp_path):
         asked = "trace.last_instruction.contains(action.params.order)"

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 from collections import Counter
 from typing import Annotated
 
@@ -26,7 +27,7 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, ToolMessage
-from langchain_core.tools import BaseTool, Tool, ToolException, tool
+from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
@@ -264,3 +265,17 @@ def test_a_structured_answer_is_recorded(guard):
     scripted, hooks = model([[Ask("o", "Outcome", {"refunded": True})]]), [GuardMiddleware(guard)]
     create_agent(scripted, response_format=ToolStrategy(Outcome), middleware=hooks).invoke(QUESTION)
     assert [step[3] for step in steps(recorded(guard), "answer", "action")] == ['{"refunded":true}']
+
+
+def test_no_other_way_into_a_verified_tool_skips_its_guard(home):
+    guard, ran = Guard(POLICIES), []
+    pay = StructuredTool.from_function(toolbox(ran)[0], name="pay")
+    verified = VerifiedTool(base_tool=pay, guard=guard, name="refund")
+    ways = verified.func, lambda **given: copy.deepcopy(verified).invoke(given)
+    with guard.trace(user=USER):
+        for way in ways:
+            with pytest.raises(Denied, match="refund_limit"):
+                way(**LARGE)
+        assert VerifiedTool(base_tool=verified, guard=Guard(POLICIES)).invoke(SMALL) == "refunded 123"
+    assert ran == [("refund", SMALL)]
+    assert [step[2] for step in steps(recorded(guard), "action")] == ["blocked", "blocked", "ok"]

@@ -23,6 +23,7 @@ from pydantic_ai import (
     FunctionToolset,
     ModelResponse,
     RequestUsage,
+    RunContext,
     TextPart,
     ToolCallPart,
     ToolReturnPart,
@@ -102,9 +103,32 @@ def test_run_stream_is_one_trace_and_its_answer_is_judged(home, tmp_path):
         asyncio.run(answer(Guard(tmp_path / "hush.yaml")))
 
 
-def test_the_frameworks_own_approval_counts_a_call_once(home):
+def test_a_decorated_function_that_takes_the_context_is_one_call(home):
+    guard = Guard(POLICIES)
+
+    @guard.tool
+    async def refund(ctx: RunContext, order: str, amount: float) -> str:
+        return "paid"
+
+    guarding = GuardCapability(guard, user=USER)
+    agent = Agent(model([[Ask("r", "refund", SMALL)]]), tools=[refund], capabilities=[guarding])
+    assert told(asyncio.run(agent.run(INSTRUCTION))) == {"r": "paid"}
+    assert [event.value() for event in recorded(guard) if event.kind == "action"] == [SMALL]
+
+
+def requiring_approval(refund):
+    return FunctionToolset([refund], requires_approval=True)
+
+
+def behind_an_approval_toolset(refund):
+    asking = FunctionToolset([refund]).renamed({"pay": "refund"})
+    return asking.approval_required(lambda _, tool, __: tool.name == "pay").renamed({"refund": "pay"})
+
+
+@pytest.mark.parametrize("toolset", [requiring_approval, behind_an_approval_toolset])
+def test_the_frameworks_own_approval_counts_a_call_once(home, toolset):
     guard, refund = Guard(POLICIES), toolbox(ran := [])[0]
-    tools = FunctionToolset([refund], requires_approval=True)
+    tools = toolset(refund)
     agent = Agent(
         model([[Ask("r", "refund", SMALL)]]),
         toolsets=[tools],

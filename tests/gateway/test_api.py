@@ -1,11 +1,14 @@
 import json
 import re
+import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
-from conformance.driver import CARD, POLICIES, recorded, steps
+from conformance.driver import CARD, POLICIES, recorded, steps, undecided
+from evidence import rows
 from services.certificates import CertificateAuthority
 from services.gateway import running_gateway
 from services.processes import EXECPROOF, Process, wait_until
@@ -184,7 +187,7 @@ def test_one_agent_cannot_use_up_the_memory_or_the_rate_of_another(guard, monkey
         assert status(gateway.client("other"), "/v1/runs") == 200
 
 
-def test_bad_bodies_are_refused_by_cause_and_nothing_is_recorded(gateway):
+def test_bad_bodies_are_refused_by_cause_and_leave_a_notice(gateway):
     bot = gateway.client("bot")
     start = b'{"tool": "unlock", "params": '
     causes = {
@@ -205,12 +208,49 @@ def test_bad_bodies_are_refused_by_cause_and_nothing_is_recorded(gateway):
         assert answer.is_client_error and cause in answer.json()["message"], body[:80]
     assert bot.post("/v1/calls", content=iter([b" " * limits.MIB] * 9), headers=JSON).status_code == 413
     assert bot.post("/v1/calls", data=UNLOCK).status_code == 415
-    assert recorded(gateway.guard) == []
+    reasons = [each["refused"] for each in undecided(gateway.guard)]
+    assert "limited to 8 MiB" in reasons[-2] and "Content-Type" in reasons[-1]
     for body in (
         b"\xef\xbb\xbf" + start + b'{"door": 1}}\r\n',
         start + b'{"door": 1, "a":' + b"[" * 62 + b"]" * 62 + b"}}",
     ):
         assert bot.post("/v1/calls", content=body, headers=JSON).status_code == 200
+
+
+def test_a_malformed_call_is_a_masked_violation_in_its_own_trace(gateway):
+    shop = gateway.client("shop")
+    trace_id = shop.post("/v1/runs", json={"user": "u1"}).json()["trace_id"]
+    assert status(shop, "/v1/calls", {"tool": "refund", "args": {"card": CARD}, "trace_id": trace_id}) == 400
+    assert status(shop, "/v1/runs", {"nonsense": 1}) == 400  # which is no call
+    (refusal,) = undecided(gateway.guard)
+    assert refusal["request"]["body"]["args"] == {"card": "[masked card]"}
+    found = rows("SELECT policy_id, trace_id, user_id FROM violations")
+    assert found == [("execproof.undecided_call", trace_id, "u1")]
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "sent"),
+    [
+        ("HEADER_SECONDS", 0.2, b""),
+        ("HEADER_SECONDS", 0.2, b"GET /healthz HTTP/1.1\r\nHost: l"),
+        ("MAX_HEADER_BYTES", 500, b"GET /healthz HTTP/1.1\r\nHost: " + b"l" * 500),
+        ("MAX_WAITING", 1, b"GET"),
+    ],
+)
+def test_a_connection_that_never_finishes_its_headers_is_closed(gateway, monkeypatch, limit, value, sent):
+    monkeypatch.setattr(limits, "HEADER_SECONDS", 600)
+    monkeypatch.setattr(limits, limit, value)
+    address = "127.0.0.1", httpx.URL(gateway.url).port
+    with socket.create_connection(address, 30) as slow:
+        slow.sendall(sent)
+        if limit == "MAX_WAITING":
+            socket.create_connection(address).close()
+        with suppress(ConnectionResetError):
+            assert slow.recv(1) == b""
+    monkeypatch.setattr(limits, "HEADER_SECONDS", 600)
+    assert (
+        status(gateway.client("bot"), "/v1/calls", UNLOCK | {"params": {"door": 1, "a": "x" * 10**6}}) == 200
+    )
 
 
 def test_numbers_are_judged_and_recorded_with_every_digit(gateway):

@@ -1,10 +1,11 @@
 import httpx
 import pytest
-from conformance.driver import recorded, steps
+from conformance.driver import recorded, steps, undecided
 from services.gateway import running_envoy, running_gateway
 from services.loopback import answering
 
 from execproof import Guard
+from execproof.gateway import desk
 from execproof.policies.sets import PolicySet
 
 POLICIES = """
@@ -85,8 +86,19 @@ def test_a_request_that_servers_read_in_different_ways_is_refused(guard):
         ]:
             assert check("PUT", "/", headers, content="{}").is_client_error, headers
         assert check("POST", "/a?amount=900", mode="tools", json={"amount": 1}).status_code == 400
-        assert recorded(guard) == []
+        assert len(undecided(guard)) == 15
         assert check("PUT", "/", {"content-type": "application/json; charset=UTF-8"}, content="{}").is_success
+
+
+def test_naming_no_trace_does_not_escape_a_limit_for_each_trace(home, monkeypatch):
+    rule = "  - {policy_id: two, effect: DENY, conditions: [context.calls < 2]}\n"
+    guard = Guard(PolicySet.parse(f"{POLICIES}{rule}counters: [{{name: calls, add: 1, window: trace}}]"))
+    monkeypatch.setattr(desk, "SEAL_SECONDS", 0)
+    with running_gateway(guard) as gateway:
+        check = checker(gateway)
+        assert [check("GET", "/").status_code for _ in range(3)] == [200, 200, 403]
+        assert [event.kind for event in recorded(guard)].count("end") == 2  # so a busy trace is sealed
+        assert check("GET", "/", {"execproof-token": gateway.token("other")}).status_code == 200
 
 
 def test_a_call_whose_result_must_be_judged_does_not_pass(home):

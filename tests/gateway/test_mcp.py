@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from conformance.driver import CARD, POLICIES, recorded, steps, toolbox
+from conformance.driver import CARD, POLICIES, recorded, steps, toolbox, undecided
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from services.gateway import mcp_server, running_gateway, serving
@@ -111,8 +111,10 @@ def test_the_official_client_works_and_a_denied_call_never_reaches_the_server(gu
     reasons = ["not_allowed", "not_the_vault", "no_cards_in_results", "quietly must be of type boolean"]
     assert all(failed and reason in words for (failed, words), reason in zip(told, reasons, strict=False))
     assert told[4] == (False, "unlocked") and CARD not in str(told)
-    traces = {event.trace_id for event in recorded(guard)}
-    assert len(traces) == (5 if (transport, mode) == ("http", "auto") else 1)  # that has no session
+    events = recorded(guard)
+    assert len({event.trace_id for event in events}) == 1  # also where there is no session
+    (refusal,) = [step[3] for step in steps(events, "notice")]
+    assert refusal["request"]["params"]["arguments"] == {"door": 1, "quietly": "yes"}
 
 
 def test_each_call_of_a_batch_is_gated_over_http(proxied):
@@ -260,7 +262,7 @@ def test_a_server_that_is_down_is_reported_and_nothing_is_counted(guard):
         assert bot.post("/mcp/x", json=call(1, "look_up")).json()["result"]["isError"]
         assert bot.post("/mcp/x", json=request(1, "ping")).status_code == 502
         assert bot.post("/mcp/y", json=request(1, "ping")).status_code == 404
-    assert recorded(guard) == []
+    assert len(undecided(guard)) == 2
 
 
 def test_a_stream_flows_at_once_and_ends_upstream_when_the_client_leaves(guard):

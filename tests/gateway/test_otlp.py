@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import re
 import time
 from collections import Counter
 from unittest.mock import Mock
@@ -15,8 +16,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from services.gateway import running_gateway
 from services.processes import wait_until
 
+from execproof import Guard
 from execproof.audit.erasure import erase_user
 from execproof.gateway.span_recorder import RESULT_SECONDS, SpanRecorder
+from execproof.policies.sets import PolicySet
 from execproof.producers.importers import span_inbox
 from execproof.producers.importers.genai import conversation_of
 from execproof.producers.importers.spans import read_spans
@@ -181,13 +184,58 @@ def test_an_inbox_of_another_version_is_refused_by_name(guard):
         SpanRecorder(guard)
 
 
-def test_erasing_a_user_reaches_the_counters_of_audited_spans(guard):
+def decrypted(recorder):
+    """All that the key beside the inbox would give a reader of its files."""
+    query = "SELECT sealed FROM spans UNION ALL SELECT sealed FROM outbox UNION ALL SELECT marks FROM traces"
+    return [recorder.inbox._open(sealed) for (sealed,) in recorder.inbox._db.execute(query) if sealed]
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_cards_and_credentials_are_masked_before_spans_wait_and_are_still_judged(guard, restarted):
+    arguments = {"password": 'hun"ter2-swordfish', "card": int(CARD.replace(" ", ""))}
+    call = {"type": "tool_call", "id": "c", "name": "look_up", "arguments": json.dumps(arguments)}
+    asks = {"gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": [call]}])}
     recorder = SpanRecorder(guard)
-    refunds = [span(n, tool("refund", amount=400) | {"user.id": "u1"}, True) for n in (1, 2, 3)]
-    deliver(recorder, 0, *refunds[:2])
+    deliver(recorder, 0, span(1, asks | {"gen_ai.input.messages": "[]"}, True))
+    deliver(recorder, 0, span(2, tool("look_up", f"pays with {CARD}", **arguments)))
+    recorder = SpanRecorder(guard) if restarted else recorder
     recorder.catch_up(10)
+    deliver(recorder := SpanRecorder(guard), 20, span(3, tool("unlock", door=1)))
+    recorder.catch_up(30)
+    held = b"".join(decrypted(recorder))
+    assert b"pays with" in held and not re.search(rb"4111 ?1111|4242 ?4242|swordfish", held)
+    assert [step[3] for step in calls(guard)] == [
+        {"password": "[masked secret]", "card": "[masked card]"},
+        "pays with [masked card]",
+        {"door": 1},
+        "done",
+    ]
+    assert next(event.verdict for event in recorded(guard) if event.kind == "observation") == "DENY"
+
+
+def test_policies_judge_the_real_values_of_masked_spans(home):
+    rule = "policies: [{policy_id: visa, effect: ALLOW, target: \"action.params.card.startsWith('4111')\"}]"
+    recorder = SpanRecorder(guard := Guard(PolicySet.parse(rule)))
+    deliver(recorder, 0, span(1, tool("pay", card=CARD), True), span(2, tool("pay", card="5555555555554444")))
+    recorder.catch_up(10)
+    assert [event.verdict for event in recorded(guard) if event.kind == "action"] == ["ALLOW", "DENY"]
+
+
+def test_erasing_a_user_reaches_their_spans_and_the_counters_of_those(guard):
+    recorder, now = SpanRecorder(guard), time.time() - 100
+    refunds = [span(n, tool("refund", amount=400) | {"user.id": "u1"}, True) for n in (1, 2, 3)]
+    deliver(recorder, now, *refunds[:2])
+    recorder.catch_up(now + 10)
+    for trace_id, user in ("cd" * 16, "u1"), ("ef" * 16, "u2"):  # not yet recorded
+        waiting = span(1, tool("look_up", f"of {user}") | {"user.id": user}, traceId=trace_id)
+        recorder.inbox.add(*BOT, {trace_id: read_spans(export(waiting))}, now + 20)
+    sealed = [row[0] for row in recorder.inbox._db.execute("SELECT sealed FROM spans ORDER BY rowid")]
     with open_store(guard.settings) as store:
         erase_user(store, "u1")
-    deliver(recorder, 20, refunds[2])
-    recorder.catch_up(30)
+    files = b"".join(file.read_bytes() for file in (guard.settings.home / "gateway").iterdir())
+    assert [each[:40] in files for each in sealed] == [False, False, False, True]
+    (kept,) = decrypted(recorder)
+    assert b"of u2" in kept
+    deliver(recorder, now + 20, *refunds)
+    recorder.catch_up(now + 30)
     assert [event.verdict for event in recorded(guard) if event.kind == "action"] == ["ALLOW"]
