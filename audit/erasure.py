@@ -89,10 +89,10 @@ def erase_user(store: Store, user_id: str) -> Erased:
     settings = store.settings
     if not user_id:
         raise InputError("the user's id is empty")
-    state_items = _forget(settings, user_id)  # first: it needs the id, which `finish_erasures` lacks
+    _empty_spool(settings)
+    state_items = _forget(settings, user_id)  # before the log: it needs the id, which `finish_erasures` lacks
     if (audited := settings.home / "gateway" / "counters.db").exists():  # the OTLP receiver's own
         state_items += _forget(replace(settings, state=str(audited)), user_id)
-    _empty_spool(settings)
     subject, logged = Keyring(settings.home).pseudonym(user_id), set[str]()
     # Until workers have read the tombstone, they can store more of the user's traces.
     while (found := traces_of_user(store, user_id) - logged) or subject:

@@ -1,8 +1,6 @@
 """Reading whole tables a page at a time, each in the order of its key."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 from execproof.audit.columns import Summary, read_summaries, read_violations
@@ -40,13 +38,10 @@ def rejected(store: Store) -> Iterator[tuple[str, bytes]]:
 def _large_values(store: Store, table: str, key: str, value: str) -> Iterator[tuple[str, Any]]:
     rest, after = f"FROM {table} FINAL WHERE {key} > {{after:String}} ORDER BY {key}", ""
     while sizes := store.select(f"SELECT length({value}) {rest} LIMIT {ROWS}", after=after):
-        page = store.select(f"SELECT {key}, {value} {rest} LIMIT {_fitting(sizes)}", after=after)
-        yield from ((row[0], row[1]) for row in page)
-        after = page[-1][0] if page else after
-
-
-def _fitting(sizes: Sequence[Sequence[int]]) -> int:
-    return max(bisect_right(list(accumulate(row[0] for row in sizes)), BYTES), 1)
+        for length in _page_lengths(sizes):
+            page = store.select(f"SELECT {key}, {value} {rest} LIMIT {length}", after=after)
+            yield from ((row[0], row[1]) for row in page)
+            after = page[-1][0] if page else after
 
 
 def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent]:
@@ -55,11 +50,23 @@ def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent
     while sizes := store.select(
         f"{weights} WHERE {where} ORDER BY started, trace_id, seq LIMIT {ROWS}", **after
     ):
-        page = store.events(where, _fitting(sizes), **after)
-        if not page:
-            return
-        where = f"started >= {_AT} AND (started, trace_id, seq) > ({_AT}, {{id:String}}, {{seq:UInt64}})"
-        after = {"at": page[-1].started, "id": page[-1].event.trace_id.hex(), "seq": page[-1].seq}
-        yield from page
-        on_page(len(page))
-        del page
+        for length in _page_lengths(sizes):
+            page = store.events(where, length, **after)
+            if not page:
+                return
+            where = f"started >= {_AT} AND (started, trace_id, seq) > ({_AT}, {{id:String}}, {{seq:UInt64}})"
+            after = {"at": page[-1].started, "id": page[-1].event.trace_id.hex(), "seq": page[-1].seq}
+            yield from page
+            on_page(len(page))
+            del page
+
+
+def _page_lengths(sizes: Sequence[Sequence[int]]) -> Iterator[int]:
+    """Weighing rows costs nearly as much as reading them, so one weighing serves all the pages in it."""
+    rows = weight = 0
+    for (size,) in sizes:
+        if rows and weight + size > BYTES:
+            yield rows
+            rows = weight = 0
+        rows, weight = rows + 1, weight + size
+    yield rows

@@ -5,12 +5,15 @@ from dataclasses import replace
 import cramjam
 import lz4.block
 import pytest
+import redis
 from services.observing import wait_sealed
 from services.processes import wait_until
+from services.valkey import start_valkey
 from shop_site import new_chain, open_site, run
 
 from execproof.audit import erasure, pages
 from execproof.commands.services import duties
+from execproof.policies.step import Step
 from execproof.producers.adapters.claude_code import Hook, HookInput
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.findings import Rejection
@@ -89,6 +92,36 @@ def test_a_shared_counter_may_begin_again_only_after_an_erasure(site):
     site.claim_refund(100)
     with pytest.raises(EvidenceError, match="one ordinal"):
         site.verify()
+
+
+def test_a_user_leaves_redis_and_starts_afresh(home, tmp_path, monkeypatch):
+    (folder := tmp_path / "valkey").mkdir()
+    server = start_valkey(folder)
+    monkeypatch.setenv("EXECPROOF_STATE", server.url)
+    try:
+        with open_site(tmp_path) as site, redis.Redis.from_url(server.url) as client:
+
+            def hold(user, words):
+                site.converse(user)
+                step = Step("action", "close", context={"user": {"id": user}})
+                return site.guard.approvals.request(step, {"why": words}, ["closing"], "", 600).id
+
+            def held():
+                client.config_set("rdbcompression", "no")
+                return {key: client.dump(key) for key in client.scan_iter()}
+
+            kept, before = hold("bob", "Marmalade"), held()
+            hold(USER, WORDS)
+            assert b"Quillfeather" in b"".join(held().values())
+            assert "Erased 1 trace and 2 counters and approvals" in run("erase", "--user", USER)
+            after = held()
+            assert after.keys() == before.keys()
+            assert not any(secret in b"".join([*after, *after.values()]) for secret in SECRETS)
+            assert [one.id for one in site.guard.approvals.pending()] == [kept]
+            site.converse(USER)
+            assert site.verify().totals == 4
+    finally:
+        server.kill()
 
 
 def test_late_and_replayed_events_are_erased_on_arrival(site, home):
