@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.group import Group, GroupHidden
@@ -16,13 +17,21 @@ from execproof.schemas.settings import Settings
 ASK_SECONDS = 30
 ASK_WHILE_HELD_SECONDS = 5
 PATIENCE_SECONDS = 10
+ANSWER_SECONDS = 600  # or processes that always exit before Kafka answers would hold for ever
 HELD = "the workers are more than max_lag_seconds behind, and events could expire in Kafka unread"
 
 _logger = logging.getLogger(__name__)
 
 
+def _is_younger(file: Path, seconds: float) -> bool:
+    try:
+        return abs(time.time() - file.stat().st_mtime) < seconds
+    except OSError:
+        return False
+
+
 class Backpressure:
-    """While Kafka does not answer, its last answer stands."""
+    """While Kafka does not answer, its last answer stands for a while."""
 
     def __init__(self, settings: Settings, wait: float) -> None:
         """`wait` is how long after asking `holds` may wait for the answer."""
@@ -33,15 +42,14 @@ class Backpressure:
         self._wait_until = 0.0
         self._warned = False
 
-    def ask(self) -> None:
-        """Returns at once, and does nothing if this home has asked lately."""
+    def ask(self, anew: bool = False) -> None:
+        """Returns at once. Unless `anew`, it does nothing if this home has asked lately."""
         held, now = self._held.exists(), time.monotonic()
         period = ASK_WHILE_HELD_SECONDS if held else ASK_SECONDS
         if self._began is not None and (now < self._began + period or not self._answered.is_set()):
             return
-        with suppress(OSError):
-            if 0 <= time.time() - self._asked.stat().st_mtime < period:
-                return
+        if not anew and _is_younger(self._asked, period):
+            return
         with suppress(OSError):  # on a full disk, shipping matters most
             self._asked.touch(0o600)
         answered = threading.Event()
@@ -54,7 +62,7 @@ class Backpressure:
 
     def holds(self) -> bool:
         self._answered.wait(max(self._wait_until - time.monotonic(), 0))
-        return self._held.exists()
+        return _is_younger(self._held, ANSWER_SECONDS)
 
     def _find_out(self, answered: threading.Event) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from confluent_kafka import (
@@ -41,12 +42,12 @@ class Group:
         with self._connection.translated():
             self._admin = AdminClient(self._connection.config())
 
+    @cached_property
     def _is_mock(self) -> bool:
-        self._admin.poll(0)  # an outage between two calls says nothing about now
-        self._connection.down = False
         return is_mock(self._connection.metadata(self._admin, self._events, self._patience))
 
     def _answer(self, futures: dict[Any, Any]) -> list[Any]:
+        self._admin.poll(0)  # or reports of failed connections pile up
         with self._connection.translated():
             try:
                 return [future.result() for future in futures.values()]
@@ -57,7 +58,7 @@ class Group:
 
     def members(self) -> int | None:
         """None if the cluster cannot say."""
-        if self._is_mock():
+        if self._is_mock:
             return None
         described = self._admin.describe_consumer_groups([self._name], request_timeout=self._patience)
         failure: Any = described[self._name].exception()
@@ -67,7 +68,7 @@ class Group:
 
     def topic_id(self, name: str) -> str:
         """It tells a topic from a deleted one of the same name. Empty if the cluster cannot say."""
-        if self._is_mock():
+        if self._is_mock:
             return ""
         topics = TopicCollection([self._settings.topic(name)])
         return str(
@@ -78,9 +79,7 @@ class Group:
         """Whether a record of events has waited for the workers for longer than `max_lag_seconds`."""
         with self._connection.translated():
             count = (
-                0
-                if self._is_mock()
-                else self._connection.partitions(self._admin, self._events, self._patience)
+                0 if self._is_mock else self._connection.partitions(self._admin, self._events, self._patience)
             )
         if not count:
             return False

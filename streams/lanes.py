@@ -174,12 +174,23 @@ class SealsLane(Lane):
 
     def _find_offsets(self) -> dict[int, int]:
         self._sequencer = Sequencer(self.clients.settings, self.clients.store, self._on_critical)
-        if (reached := self._sequencer.next_offset) > self._held()[0].stop:
+        reached = self._sequencer.next_offset
+        if reached > self._held()[0].stop or self._last_entry_differs():
             raise EvidenceError(
-                f"the store's log has come to offset {reached} of {self.topic}, which is shorter;"
-                " restore the topic, or start a new log under another topic prefix and database"
+                f"the store's log has come to offset {reached} of {self.topic}, which is shorter or holds"
+                " other entries; restore the topic, or start a new log under another topic prefix"
+                " and database"
             )
         return {0: reached}
+
+    def _last_entry_differs(self) -> bool:
+        """Whether the topic has another entry where the store's log ends, as when it was made again."""
+        store, reader = self.clients.store, self.clients.reader
+        return any(
+            _entry(record).digest() != row.entry.digest()
+            for row in store.log_rows("idx = {last:Int64}", last=store.log_size() - 1)
+            for (record,) in list(reader.read(self.name, 0, range(row.offset, row.offset + 1)))
+        )
 
     def _expired(self, origin: str, offsets: range) -> None:
         raise EvidenceError(

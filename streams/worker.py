@@ -182,6 +182,8 @@ class Worker:
         with self._changed:
             fetches, size = slot.fetches[:], slot.size
         slot.served = time.monotonic()
+        if fetches and isinstance(self._lane(slot), SealsLane):
+            self._check_topics()  # skipped events are read again later, but the log is written once
         self._lane(slot).take(fetches)
         with self._changed:
             del slot.fetches[: len(fetches)]

@@ -42,6 +42,8 @@ def ship(
     counts: list[int] = []
     reader, deadline = SpoolReader(settings.home / "spool", key), time.monotonic() + 60
     backpressure = None if force else Backpressure(settings, PATIENCE_SECONDS)
+    if backpressure:
+        backpressure.ask(anew=True)
     with closing(Publisher(settings)) as publisher:
         while not ship_spool(reader, publisher, counts.append, backpressure):
             if time.monotonic() > deadline:

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
+from services.processes import wait_until
 from services.records import WHOLE_TRACE, signed_runs
 
+from execproof.schemas.entries import Entry
 from execproof.schemas.errors import EvidenceError, Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.schemas.publisher import Publisher
@@ -124,6 +126,21 @@ def test_events_that_expired_unread_are_reported(clients):
     EventsLane(clients, [0]).take([(0, held(clients, "events"))])
     assert clients.store.value("SELECT count() FROM traces") == 3
     assert "offsets 0 to 1 left Kafka" in clients.store.value("SELECT reason FROM rejected")
+
+
+@pytest.mark.parametrize("successors", [1, 5])
+def test_the_log_is_not_continued_from_a_topic_made_again(real_broker, clients, successors):
+    publish(clients, 3)
+    EventsLane(clients, [0]).catch_up(0)
+    seals_lane(clients).catch_up(0)
+    assert seals_lane(clients).open() == {0: 3}
+    admin, topic = AdminClient({"bootstrap.servers": real_broker.address}), clients.settings.topic("seals")
+    admin.delete_topics([topic])[topic].result()
+    wait_until(lambda: topic not in admin.list_topics(timeout=30).topics, "the deletion")
+    Publisher(clients.settings).entries([Entry(b"other", "", b"")] * successors)
+    with Reader(clients.settings) as reader, pytest.raises(EvidenceError, match="holds other entries"):
+        seals_lane(replace(clients, reader=reader)).catch_up(0)
+    assert clients.store.log_size() == 3
 
 
 def test_the_log_is_not_continued_past_missing_entries(clients):

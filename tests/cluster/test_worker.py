@@ -115,6 +115,7 @@ def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start
     assert real_broker.password[:16] not in second.output()
 
 
+@pytest.mark.peers
 def test_a_topic_made_again_stops_the_worker_and_the_next_reads_all_of_it(real_broker, cluster, start_worker):
     key, topic = Keyring(cluster.home).writer_key(), cluster.topic("events")
     Publisher(cluster).runs(traces(key, 20))
