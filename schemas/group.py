@@ -84,7 +84,8 @@ class Group:
         if not count:
             return False
         places = [TopicPartition(self._events, number) for number in range(count)]
-        ends = self._offsets(places, OffsetSpec.latest())  # first, or a new record could pass for an old one
+        # The ends are read first, or a new record could pass for an old one.
+        ends = self._offsets(places, OffsetSpec.latest())  # type: ignore[no-untyped-call]
         asked = [ConsumerGroupTopicPartitions(self._name, places)]
         (found,) = self._answer(
             self._admin.list_consumer_group_offsets(asked, request_timeout=self._patience)

@@ -22,6 +22,7 @@ from execproof.streams.health import Health
 DEPLOY = ROOT / "deploy"
 
 
+@pytest.mark.peers
 def test_without_kafka_a_worker_follows_the_spool(home, tmp_path, cli):
     worker = Process([EXECPROOF, "worker", "--log-format", "text"], tmp_path / "worker.log").start()
     try:
@@ -35,6 +36,7 @@ def test_without_kafka_a_worker_follows_the_spool(home, tmp_path, cli):
 
 
 @pytest.mark.kafka
+@pytest.mark.peers
 def test_a_worker_may_start_before_its_store(kafka, tmp_path):
     clickhouse = Front(tmp_path / "clickhouse")
     variables = os.environ | {"EXECPROOF_CLICKHOUSE": clickhouse.url}
@@ -93,6 +95,7 @@ def test_a_wrong_address_to_listen_on_is_named(home):
         pass
 
 
+@pytest.mark.peers
 def test_the_manual_is_complete_and_its_examples_run(home, cli):
     operations, deployment = (
         (ROOT / "docs" / f"{name}.md").read_text() for name in ("operations", "deployment")

@@ -29,6 +29,7 @@ HEADERS = "SELECT trace_id, seq, writer, position, commitment, findings FROM eve
 STEPS = [("start", "{}"), ("thought", "a secret"), ("action", '{"amount": 50}'), ("end", "")]
 
 
+@pytest.mark.peers
 def test_a_lost_store_is_rebuilt_and_expiry_is_reported(real_broker, cluster, start_worker, cli, tmp_path):
     keyring, publisher, late_key = Keyring(cluster.home), Publisher(cluster), SigningKey(os.urandom(32))
     key, shared_id, erased_id = keyring.writer_key(), os.urandom(16), os.urandom(16)

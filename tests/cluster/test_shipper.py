@@ -196,6 +196,7 @@ def test_a_running_shipper_holds_and_resumes_by_itself(lagging, monkeypatch):
     assert len(shipped(lagging)) == 2
 
 
+@pytest.mark.peers
 def test_workers_that_never_ran_hold_nothing_at_first_and_force_overrides(lagging, cli, monkeypatch):
     run_agent("note('a')", EXECPROOF_KAFKA=nowhere())
     assert "0 bytes are left" in cli("ship").stdout
@@ -207,6 +208,7 @@ def test_workers_that_never_ran_hold_nothing_at_first_and_force_overrides(laggin
     assert "0 bytes are left" in cli("ship", "--force").stdout
 
 
+@pytest.mark.peers
 def test_an_agent_that_may_not_describe_the_group_ships_and_says_so(real_broker, lagging, cli):
     commit(lagging, [0, 0])
     run_agent("note('a')", EXECPROOF_KAFKA=nowhere())

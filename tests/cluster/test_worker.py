@@ -64,6 +64,7 @@ def test_bad_records_are_rejected_with_reasons_while_good_ones_flow(cluster, sta
     assert "no rejected record has the id 'ab'" in cli("rejected", "replay", "AB", code=2).stderr
 
 
+@pytest.mark.peers
 def test_many_megabytes_are_kept_whole_and_an_oversized_record_is_rejected(
     real_broker, cluster, start_worker
 ):
@@ -86,6 +87,7 @@ def test_many_megabytes_are_kept_whole_and_an_oversized_record_is_rejected(
     assert foreign[1] > len(text)
 
 
+@pytest.mark.peers
 def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start_worker, cli):
     key, publisher = Keyring(cluster.home).writer_key(), Publisher(cluster)
     first = start_worker(EXECPROOF_IDLE_SECONDS="1")
@@ -133,6 +135,7 @@ def test_a_topic_made_again_stops_the_worker_and_the_next_reads_all_of_it(real_b
     wait_sealed(cluster, traces=120)
 
 
+@pytest.mark.peers
 def test_a_worker_with_another_home_refuses_to_start(cluster, start_worker, tmp_path):
     Publisher(cluster).runs(traces(Keyring(cluster.home).writer_key(), 1))
     start_worker()
