@@ -93,14 +93,16 @@ def erase_user(store: Store, user_id: str) -> Erased:
     state_items = _forget(settings, user_id)  # before the log: it needs the id, which `finish_erasures` lacks
     if (audited := settings.home / "gateway" / "counters.db").exists():  # the OTLP receiver's own
         state_items += _forget(replace(settings, state=str(audited)), user_id)
-    subject, logged = Keyring(settings.home).pseudonym(user_id), set[str]()
-    # Until workers have read the tombstone, they can store more of the user's traces.
-    while (found := traces_of_user(store, user_id) - logged) or subject:
-        for ids in list(in_pages(sorted(found))) or [[]]:
-            log_and_wait(store, Erasure(tuple(ids), subject, 0, time.time_ns() // 1000))
-            subject = ""
-        logged |= found
-        _let_workers_read(settings)
+    logged = set[str]()
+    # Until workers have read the pseudonym they can store more of the user's traces, so there is a second
+    # round. After that they erase on arrival, and a third would never end for a user who is still active.
+    for subject in (Keyring(settings.home).pseudonym(user_id), ""):
+        found = traces_of_user(store, user_id) - logged
+        if found or subject:
+            for number, ids in enumerate(list(in_pages(sorted(found))) or [[]]):
+                log_and_wait(store, Erasure(tuple(ids), "" if number else subject, 0, time.time_ns() // 1000))
+            logged |= found
+            _let_workers_read(settings)
     for ids in in_pages(_rejected_of_user(store, user_id)[1]):
         _mutate(store, _COPIES[0], "id IN {ids:Array(String)}", ids=ids)
     finish_erasures(store)

@@ -22,9 +22,12 @@ _FORM = re.compile(r"([1-9][0-9]{0,5})((?: [a-z-]{1,40}=[\w.+!-]{1,40}){0,9})", 
 
 @cache
 def installed(library: str) -> str:
-    from importlib.metadata import version
+    from importlib.metadata import PackageNotFoundError, version
 
-    return version(library)
+    try:
+        return version(library)
+    except PackageNotFoundError:  # a frozen application has the code without its metadata
+        return "unknown"
 
 
 def functions_in(expressions: Iterable[Expression]) -> set[str]:

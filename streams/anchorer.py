@@ -198,7 +198,8 @@ def read_anchors_back(
         else:
             with open_store() as store:
                 receipted = _receipted_size(store, pin.name)
-            if reading := read_back(configured.anchor, view_log(settings, open_store), receipted):
+            anchor = replace(configured.anchor, pin=pin)
+            if reading := read_back(anchor, view_log(settings, open_store), receipted):
                 readings.append(reading)
     return readings, retired
 

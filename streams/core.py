@@ -36,7 +36,6 @@ _CHAIN_FINDINGS = {
     chains.FORK: Finding(findings.FORK, ALERT, False, "this writer signed two different histories"),
 }
 _NOBODY = ("", "")
-_RULES = own_rules()
 
 
 class Judge(Protocol):
@@ -164,7 +163,7 @@ class TraceState:
             root=self._tree.root().hex(),
             findings=digest_findings(self._findings),
             audits=audits,
-            rules=_RULES,
+            rules=own_rules(),
             faults=self._chains.faults(),
             critical=self.critical,
             time=now,

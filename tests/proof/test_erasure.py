@@ -149,6 +149,14 @@ def test_an_erasure_cut_short_at_any_step_verifies_and_can_be_completed(site, ho
     assert (site.verify().unerased, site.verify().erased) == (0, 7)
 
 
+def test_an_erasure_ends_though_its_user_keeps_working(site, monkeypatch):
+    site.converse(USER)
+    meanwhile = iter(range(2))
+    monkeypatch.setattr(erasure, "_let_workers_read", lambda _: (next(meanwhile), site.converse(USER)))
+    assert erasure.erase_user(site.store, USER).traces == 2
+    assert (site.verify().traces, site.verify().erased) == (3, 14)
+
+
 def test_an_erasure_that_overtakes_a_check_is_no_tampering(site, monkeypatch):
     site.converse(USER, WORDS)
     events = pages.events

@@ -64,7 +64,7 @@ def targets(scratch):
     evidence = from_document(document)
     rows = evidence.traces[1].rows
     rows = rows[: next(row.seq for row in rows if row.signed) + 1]
-    signed, blocked = rows[-1].signed, evidence.traces[1].rows[4]
+    signed, blocked = rows[-1].signed, evidence.traces[1].rows[6]
     run = Run([row.event for row in rows], signed.key_id, False, signed.signature)
     log_keys, writers = trust.keys_of("log"), trust.keys_of("writer")
 
@@ -86,7 +86,7 @@ def targets(scratch):
     def only(parse):
         return lambda data: parse(data) and None
 
-    violation = Violation.of(blocked.findings[0], blocked.event, 4, "ann", "")
+    violation = Violation.of(blocked.findings[0], blocked.event, 6, "ann", "")
     return {
         "bundle": (period, bundle),
         "trust": ((V1 / "trust.json").read_bytes(), trust_file),

@@ -15,7 +15,7 @@ from execproof.policies.functions.pii import pii
 from execproof.policies.sets import PolicySet
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 from execproof.schemas.events import policy_digest
-from execproof.streams import auditor, core
+from execproof.streams import auditor
 
 POLICIES = """\
 policy_set: data
@@ -35,7 +35,6 @@ def older_sqlglot():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(semantics, "installed", lambda name: "1.0" if name == "sqlglot" else installed(name))
         patch.setattr(sql, "tables", lambda text: tables(text)[:1])
-        patch.setattr(core, "_RULES", semantics.own_rules())
         auditor._compile.cache_clear()
         yield
     auditor._compile.cache_clear()

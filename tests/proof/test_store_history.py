@@ -170,6 +170,12 @@ def test_an_anchor_that_is_read_back_shows_a_rollback_and_its_outage_is_no_tampe
         site.roll_back(1)
         with pytest.raises(EvidenceError, match="anchor ethereum: the log was rolled back"):
             run("verify")
+        run("trust", "--out", "trust.json")
+        setting = (file := site.settings.home / "anchors" / "ethereum.json").read_text()
+        file.write_text(setting.replace('"first_nonce": 0', '"first_nonce": 1'))  # past that checkpoint
+        run("verify")
+        with pytest.raises(EvidenceError, match="anchor ethereum: the log was rolled back"):
+            run("verify", "--trust", "trust.json")
     with pytest.raises(Unavailable, match="could not rule out"):
         run("verify", "--require", "witnessed")
     assert "Verified" in run("verify", "--offline")
