@@ -104,8 +104,3 @@ def sql_between(column: str) -> str:
 def sql_equal(values: dict[str, str]) -> str:
     """SQL that compares each column with the parameter of its name, where the value is not empty."""
     return " AND ".join(f"{name} = {{{name}:String}}" for name, value in values.items() if value) or "1"
-
-
-def sql_contains(column: str, parameter: str, text: str) -> str:
-    function = "positionCaseInsensitive" if text.isascii() else "positionCaseInsensitiveUTF8"
-    return f"{function}({column}, {{{parameter}:String}})"

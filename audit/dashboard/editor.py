@@ -11,7 +11,8 @@ from pydantic import Field
 from execproof.audit.backtest import backtest
 from execproof.audit.dashboard import policy_files
 from execproof.audit.dashboard.context import Asked, Period, Reply, Shared, Term, needs
-from execproof.audit.dashboard.rules import Rule, rule_of, with_rule
+from execproof.audit.dashboard.rewriting import with_rule
+from execproof.audit.dashboard.rules import Rule, rule_of
 from execproof.audit.dashboard.sessions import Person
 from execproof.policies.check import review
 from execproof.policies.sets import PolicySet

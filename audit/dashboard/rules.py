@@ -1,18 +1,12 @@
-"""The rule form: turning tool, field, operator and value into CEL and YAML, and back."""
+"""The rule form: turning tool, field, operator and value into CEL, and back."""
 
-import io
 import re
 from typing import Any, Literal
 
 from pydantic import Field
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
-from ruamel.yaml.error import YAMLError
 
 from execproof.audit.dashboard.context import Asked
 from execproof.policies.models import PolicyForm
-from execproof.policies.sets import PolicySet
-from execproof.policies.yamlfile import Document
 from execproof.schemas.errors import InputError
 
 _PATH = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)*"
@@ -34,7 +28,6 @@ OPERATORS = {
     "present": "has({field})",
     "after": "succeeded({value})",
 }
-_BEYOND_THE_FORM = "the form cannot make this change without touching the rest of the file; edit its YAML"
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
 _LITERAL = re.compile(rf"'(?:[^'\\]|\\.)*'|true|false|{_NUMBER}")
 
@@ -54,6 +47,14 @@ class Rule(Asked):
     effect: Literal["ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"] = "DENY"
     tools: list[str] | None = Field([])  # empty for every tool; None keeps a target the form cannot show
     conditions: list[Condition] = Field([], max_length=100)
+
+    def target(self) -> str:
+        tools = self.tools or []
+        names = Condition(field="action.name", operator="in" if tools[1:] else "==", values=tools)
+        return to_cel(names) if tools else "true"
+
+    def sources(self) -> list[str]:
+        return list(map(to_cel, self.conditions))
 
 
 def _literal(text: str, kind: str) -> str:
@@ -105,115 +106,11 @@ def from_cel(source: str) -> Condition:
 def rule_of(form: PolicyForm) -> Rule:
     target = from_cel(form.target)
     named = target.field == "action.name" and target.operator in ("==", "in") and target.type == "text"
+    every = form.target == "true" and form.stage in ("action", "result")  # other stages have no tool
     return Rule.model_construct(
         policy_id=form.policy_id,
         description=form.description,
         effect=form.effect,
-        tools=target.values if named else [] if form.target == "true" else None,
+        tools=target.values if named else [] if every else None,
         conditions=list(map(from_cel, form.conditions)),
     )
-
-
-def with_rule(text: str, rule: Rule | None, replacing: str | None) -> str:
-    """The file with a rule added, changed or removed. Comments and whatever the form left alone stay."""
-    forms = PolicySet.parse(text, "the file").form.policies
-    index = next((n for n, form in enumerate(forms) if form.policy_id == replacing), None)
-    if replacing is not None and index is None:
-        raise InputError(f"the file has no rule {replacing!r}")
-    yaml = _writer_like(text)
-    try:
-        document = yaml.load(text)
-    except YAMLError:
-        raise InputError(_BEYOND_THE_FORM) from None
-    policies = document["policies"]
-    if rule is None:
-        changed = text if index is None else _without(text, policies, index, yaml, document)
-    elif index is None:
-        policies.append(entry := CommentedMap())
-        _fill(entry, rule, None)
-        if not policies.fa.flow_style() and "\n\n" in text and not text.endswith("\n\n"):
-            policies.yaml_set_comment_before_after_key(len(policies) - 1, before="\n")
-        changed = _dump(yaml, document)
-    else:
-        _fill(policies[index], rule, rule_of(forms[index]))
-        changed = _dump(yaml, document)
-    _check_the_rest(text, changed, index, rule is not None)
-    return changed
-
-
-def _check_the_rest(text: str, changed: str, index: int | None, written: bool) -> None:
-    """YAML's aliases can carry a change into another rule, or lose their anchor with this one."""
-    before = Document(text, "the file").data
-    at = len(before["policies"]) if index is None else index
-    try:
-        after = Document(changed, "the file").data
-    except InputError:
-        raise InputError(_BEYOND_THE_FORM) from None
-    old, new = before["policies"], after["policies"] or []
-    others = {"policies": old[:at] + old[at + 1 :]}, {"policies": new[:at] + new[at + written :]}
-    if before | others[0] != after | others[1]:
-        raise InputError(_BEYOND_THE_FORM)
-
-
-def _fill(entry: CommentedMap, rule: Rule, old: Rule | None) -> None:
-    def put(key: str, value: Any) -> None:
-        if key in entry or key in ("policy_id", "effect"):
-            entry[key] = value
-        elif value and value != "true":
-            entry.insert(list(entry).index("effect") if "effect" in entry else len(entry), key, value)
-
-    for key in ("policy_id", "description"):
-        if old is None or getattr(rule, key) != getattr(old, key):
-            put(key, getattr(rule, key))
-    if rule.tools is not None and (old is None or rule.tools != old.tools):
-        names = Condition(field="action.name", operator="in" if rule.tools[1:] else "==", values=rule.tools)
-        put("target", to_cel(names) if rule.tools else "true")
-    before, after = list(map(to_cel, old.conditions if old else [])), list(map(to_cel, rule.conditions))
-    written = entry.get("conditions")
-    if before != after and isinstance(written, list) and not written.anchor.value:  # type: ignore[attr-defined]
-        for at, source in enumerate(after):  # in place, which keeps the comments beside them
-            if at >= len(before):
-                written.append(source)
-            elif source != before[at]:
-                written[at] = source
-        del written[len(after) :]
-    elif before != after:
-        put("conditions", after)
-    if old is None or rule.effect != old.effect:
-        put("effect", rule.effect)
-
-
-def _without(text: str, policies: Any, index: int, yaml: YAML, document: Any) -> str:
-    """ruamel keeps a comment with the entry above it, so deleting that entry would take the next one's."""
-    if policies.fa.flow_style():
-        del policies[index]
-        return _dump(yaml, document)
-    lines = text.split("\n")
-    first, column = policies.lc.item(index)
-    while not lines[first].lstrip().startswith("-"):
-        first -= 1
-    last = first
-    for number in range(first + 1, len(lines)):
-        body = lines[number].lstrip()
-        if body and not body.startswith("#"):
-            if len(lines[number]) - len(body) < column:
-                break
-            last = number
-    gap = first > 0 and not lines[first - 1].strip()
-    return "\n".join(lines[: first - gap] + lines[last + 1 :])
-
-
-def _writer_like(text: str) -> YAML:
-    yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 1 << 20
-    yaml.explicit_start = bool(re.search(r"^---", text, re.MULTILINE))
-    dash = re.search(r"^( *)(- +)\w+:", text, re.MULTILINE)
-    offset, gap = (len(dash[1]), len(dash[2])) if dash else (2, 2)
-    yaml.indent(mapping=2, sequence=offset + gap, offset=offset)
-    return yaml
-
-
-def _dump(yaml: YAML, document: Any) -> str:
-    text = io.StringIO()
-    yaml.dump(document, text)
-    return text.getvalue()

@@ -18,7 +18,6 @@ from execproof.audit.dashboard.context import (
     Shared,
     Term,
     sql_between,
-    sql_contains,
     sql_equal,
     sql_time,
 )
@@ -64,11 +63,16 @@ class Search(Period):
         named = self.model_dump(include={"session", "agent", "tool", "verdict", "text"})
         return named | {"user_id": self.user, "escaped": escaped}
 
+    @property
+    def unit(self) -> str:
+        """The suffix of SQL's functions that count characters. ASCII is found faster by bytes."""
+        return "" if self.text.isascii() else "UTF8"
+
     def text_position(self) -> str:
-        found = sql_contains("content", "text", self.text)
-        if self.parameters()["escaped"] != self.text:
-            return f"greatest({found}, {sql_contains('content', 'escaped', self.text)})"
-        return found
+        plain, escaped = (
+            f"positionCaseInsensitive{self.unit}(content, {{{name}:String}})" for name in ("text", "escaped")
+        )
+        return plain if self.parameters()["escaped"] == self.text else f"greatest({plain}, {escaped})"
 
     def step_conditions(self) -> list[str]:
         """Each must hold for some step of a trace. Tool and verdict describe the same step."""
@@ -157,9 +161,9 @@ def _summaries(store: Store, search: Search, hits: Sequence[Hit]) -> list[dict[s
     excerpt = "''"
     if search.text:
         at = search.text_position()
-        excerpt = f"argMinIf(substringUTF8(content, greatest(1, {at} - 20), {EXCERPT}), seq, {at} > 0)"
-        if search.text.isascii():  # then the position counts bytes
-            excerpt = excerpt.replace("substringUTF8", "substring")
+        excerpt = (
+            f"argMinIf(substring{search.unit}(content, greatest(1, {at} - 20), {EXCERPT}), seq, {at} > 0)"
+        )
     columns = {
         "trace_id": "trace_id",
         "agent": "argMin(agent, seq)",

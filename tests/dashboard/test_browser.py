@@ -130,8 +130,8 @@ def test_build_a_rule_backtest_it_save_it_and_a_running_guard_enforces_it(site, 
     assert site.file.read_text() == POLICIES
     page.get_by_role("button", name="Review and save").click()
     expect(page.get_by_role("dialog")).to_contain_text("+      - action.params.value <= 50")
-    page.get_by_label("Why this change?").fill("Coupons were too large")
-    page.get_by_role("button", name="Save and enforce").click()
+    expect(page.get_by_label("Why this change?")).to_be_focused()
+    page.keyboard.type("Coupons were too large\n")
     expect(page.get_by_role("row").filter(has_text="Coupons were too large")).to_contain_text("editor-desk")
     assert site.file.read_text().startswith(POLICIES)
     with pytest.raises(Denied, match="coupon_limit"):
@@ -174,9 +174,24 @@ def test_a_search_is_its_url_and_falls_back_to_parts_of_words(site, visit):
     page.keyboard.type("exchang\n")
     expect(page.locator("mark").first).to_have_text("exchang", ignore_case=True)
     assert page.url.endswith("/traces?text=exchang&inside_words=true")
+    page.get_by_label("Text").fill("exchange")
+    expect(page.get_by_label("Inside words")).not_to_be_checked()
+    page.get_by_label("Text").fill("exchang")
     page.go_back()
     page.get_by_role("link", name="Older").click()
     expect(page.get_by_role("link", name="Newest")).to_be_visible()
+
+
+def test_a_short_id_opens_its_trace_and_a_link_finds_a_name_with_odd_spaces(site, visit):
+    trace_id = site.call("track", user=" two\nlines ")
+    site.run("show", trace_id)
+    page = visit(f"/traces?text={trace_id[:8]}")
+    page.get_by_role("link", name="two lines").click()
+    expect(page.locator("tbody tr")).to_contain_text(trace_id[:8])
+    page.goto(f"{site.url}/traces?verdict=deny")
+    expect(page.get_by_role("alert")).to_contain_text("Verdict: Input should be")
+    page.get_by_label("Verdict").select_option(label="Any")
+    expect(page.locator("tbody tr")).to_have_count(25)
 
 
 def test_a_trace_of_5000_steps_draws_few_rows_and_follows_the_keyboard(site, visit):
@@ -198,4 +213,6 @@ def test_a_trace_of_5000_steps_draws_few_rows_and_follows_the_keyboard(site, vis
     numbers = page.get_by_role("treeitem").evaluate_all("rows => rows.map(row => +row.id.slice(5))")
     assert numbers == list(range(numbers[0], numbers[-1] + 1))
     page.set_viewport_size({"width": 360, "height": 700})
+    page.get_by_role("button", name="Timeline").click()
+    expect(selected.locator(".track")).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") == 360

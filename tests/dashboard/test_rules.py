@@ -5,7 +5,8 @@ from dashboard_site import POLICIES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from execproof.audit.dashboard.rules import OPERATORS, Condition, Rule, from_cel, rule_of, to_cel, with_rule
+from execproof.audit.dashboard.rewriting import with_rule
+from execproof.audit.dashboard.rules import OPERATORS, Condition, Rule, from_cel, rule_of, to_cel
 from execproof.policies.scenario import explain_step, verdict_of
 from execproof.policies.sets import PolicySet, policy_files
 from execproof.schemas.errors import InputError
@@ -95,6 +96,65 @@ def test_adding_changing_and_removing_keep_comments_and_other_lines():
     removed = with_rule(POLICIES, None, "refund_limit")
     assert list(PolicySet.parse(removed).policies) == ["any_tool", "a_person_closes"]
     assert [comment for comment in COMMENTS if comment not in removed] == ["# in euros"]
+
+
+ANNOTATED = """\
+policies:
+  - policy_id: a
+    effect: DENY
+    conditions:
+      - agent != 'a'  # about a
+      # about b
+      - >-
+        agent !=
+        'b'
+      - agent != 'c'  # about c
+
+  # About the next rule.
+  - policy_id: next
+    effect: ALLOW
+
+# About the counters.
+counters: []
+"""
+A, B, C = "      - agent != 'a'  # about a\n", "      - >-\n        agent !=\n        'b'\n", "# about c\n"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("bc", ANNOTATED.replace(A, "")),
+        ("ac", ANNOTATED.replace(B, "")),
+        ("ab", ANNOTATED.replace(f"      - agent != 'c'  {C}", "")),
+        ("abcd", ANNOTATED.replace(C, f"{C}      - agent != 'd'\n")),
+        ("bcd", ANNOTATED.replace(A, "").replace(C, f"{C}      - agent != 'd'\n")),
+        ("xbc", ANNOTATED.replace("!= 'a'", "!= 'x'")),
+        ("cba", None),
+        ("", None),
+    ],
+    ids=lambda value: (value or "")[:4],
+)
+def test_comments_stay_with_their_conditions_and_rules(names, expected):
+    conditions = [Condition(field="agent", operator="!=", values=[name]) for name in names]
+    changed = with_rule(ANNOTATED, Rule(policy_id="a", conditions=conditions), "a")
+    assert rule_of(PolicySet.parse(changed).form.policies[0]).conditions == conditions
+    assert changed.endswith(ANNOTATED[ANNOTATED.index("\n\n  # About the next") :])
+    assert expected in (changed, None)
+
+
+def test_adding_and_removing_a_rule_leave_a_loose_layout_alone():
+    text = "policies:\n  - policy_id:   a\n    conditions: [ 'true' ]\n    effect:      ALLOW"
+    assert with_rule(with_rule(text, rule("present"), None), None, "new") == text
+
+
+def test_a_new_rule_goes_above_the_comment_of_the_next_section():
+    added = with_rule(ANNOTATED, Rule(policy_id="new"), None)
+    assert added == ANNOTATED.replace("ALLOW\n", "ALLOW\n\n  - policy_id: new\n    effect: DENY\n")
+
+
+def test_a_rule_about_text_offers_no_tools():
+    text = "policies: [{policy_id: a, stage: answer, conditions: [text != ''], effect: DENY}]"
+    assert rule_of(PolicySet.parse(text).form.policies[0]).tools is None
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ import pytest
 from dashboard_site import serving, shop_in, site_in
 from services.certificates import CertificateAuthority
 
+from execproof.audit.dashboard.sessions import Sessions
+from execproof.schemas.tokens import Tokens
+
 
 def eventually(read, seconds=60):
     deadline = time.monotonic() + seconds
@@ -31,6 +34,12 @@ def test_it_follows_agents_over_https_while_other_commands_work(home, tmp_path, 
         queried = cli("query", "SELECT trace_id FROM violations", "--format", "json")
         assert json.loads(queried.stdout) == [{"trace_id": trace_id}]
         assert browser.get(f"/api/traces/{trace_id}/verification").json()["status"] == "verified"
+
+
+def test_without_a_link_only_named_tokens_enter(tmp_path):
+    closed, secret = Sessions(tmp_path, with_link=False), Tokens(tmp_path).create("desk", ["viewer"])
+    assert [closed.open(guess) for guess in ("", "None")] == [None, None]
+    assert closed.open(secret) and not closed.is_link(secret)
 
 
 def test_bad_options_are_named(home, cli):

@@ -61,13 +61,16 @@ export function filterBar(filters, defaultRange, signal, onChange) {
   ];
   const form = h(
     "form.filters",
-    { role: "search", onsubmit: apply, onchange: apply },
+    { role: "search", onsubmit: apply, onchange: apply, oninput: ({ target }) => delete query[target.name] },
     filters.map((filter) => (filter === PERIOD ? period : control(filter, query[filter.name]))),
     h("button", { hidden: true }),
   );
 
   function values() {
     const found = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
+    // Until it is edited, a filter is exactly the URL's, even one that its control cannot hold.
+    for (const { name } of form.querySelectorAll("[type=search], select:not([name=range])"))
+      found[name] = query[name] ?? found[name];
     const custom = found.range === "custom";
     for (const name of ["since", "until"])
       found[name] = custom && found[name] && new Date(found[name]).toISOString();

@@ -19,7 +19,7 @@ const OPERATORS = new Map([
   ["ends with", ["ends with", "text"]],
   ["present", ["is present", "text"]],
   ["after", ["after a successful", "text"]],
-  ["cel", ["CEL expression", "text"]],
+  ["cel", ["CEL", "text"]],
 ]);
 const TYPES = [
   ["text", "as text"],
@@ -66,7 +66,7 @@ export function conditionRow(condition, known, onRemove) {
     h("div.row", field, operator, value, type, values),
     iconButton("cross", "Remove the condition", onRemove),
   );
-  let touched = !condition.operator || !condition.values.length;
+  let touched = !condition.values.length;
   value.value = listed() ? joinList(condition.values) : (condition.values[0] ?? "").replace(/\s*\n\s*/g, " ");
   element.addEventListener("input", (event) => {
     touched = true;

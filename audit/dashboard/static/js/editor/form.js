@@ -9,11 +9,17 @@ import { newestOnly } from "../tasks.js";
 import { conditionRow } from "./conditions.js";
 
 const EFFECTS = [
-  ["DENY", "If not, block the call"],
+  ["DENY", "If not, block it"],
   ["REQUIRE_APPROVAL", "If not, ask a person"],
-  ["ALERT", "If not, let it run and report it"],
-  ["ALLOW", "If so, permit the call"],
+  ["ALERT", "If not, let it through and report it"],
+  ["ALLOW", "If so, permit it"],
 ];
+const MOMENTS = {
+  action: "When the agent calls",
+  result: "When a result comes from",
+  instruction: "When the agent gets an instruction",
+  answer: "When the agent answers",
+};
 const NEW_CONDITION = { field: "", operator: "<=", type: "number", values: [] };
 export const NEW_RULE = {
   policy_id: "",
@@ -47,7 +53,7 @@ export function ruleList(entries, disabled, onOpen) {
 }
 
 /** `onChange` runs after each edit. `read()` gives `{rule}`, or `{missing}` to say what it lacks. */
-export function ruleForm({ rule, target }, counters, signal, onChange) {
+export function ruleForm({ rule, target, stage = "action" }, counters, signal, onChange) {
   const known = { fields: [], tools: [] };
   const tools = rule.tools && [...rule.tools];
   const rows = new Set();
@@ -66,15 +72,13 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
   });
   const [toolNames, fieldNames] = ["rule-tools", "rule-fields"].map((id) => h("datalist", { id }));
   const [chosen, conditions, hint] = [h("div.row"), h("div.stack.tight"), h("p.muted.small")];
+  const fixedTarget = [h("pre.code", target), h("p.muted.small", "Change this target in the YAML.")];
   const group = (title, ...children) => h("fieldset", h("legend", title), h("div.stack.tight", children));
   const element = h(
     "form.rule-form.card-body.stack.loose",
     { oninput: (event) => event.target !== tool && changed(), onsubmit: (event) => event.preventDefault() },
     h("div.pair", field("Name", name), field("Description", description)),
-    group(
-      "When the agent calls",
-      tools ? [chosen, tool] : [h("pre.code", target), h("p.muted.small", "Change this target in the YAML.")],
-    ),
+    group(MOMENTS[stage], tools ? [chosen, tool] : target !== "true" && fixedTarget),
     group(
       "All of this must be true",
       conditions,
@@ -88,7 +92,7 @@ export function ruleForm({ rule, target }, counters, signal, onChange) {
   function explain() {
     hint.textContent = rows.size
       ? "A missing field, or one of the wrong type, counts as not true."
-      : "With no condition, the effect applies to every such call.";
+      : "With no condition, the effect applies to every such step.";
   }
 
   function changed() {

@@ -52,6 +52,9 @@ const CHANGES = [
   },
 ];
 
+const OTHER_AGENTS =
+  "No rule here allows some of these calls. If their agents use another policy file, choose one agent and run again.";
+
 export function backtestView(report) {
   if (!report.traces) return empty("clock", "No traces in this period");
   const tile = (label, value) => h("div.tile", h("span.muted", label), h("strong", number(value)));
@@ -69,6 +72,8 @@ export function backtestView(report) {
       tile("Newly blocked", report.newly_blocked),
       tile("Newly allowed", report.newly_allowed),
     ),
+    Object.hasOwn(report.violations, "execproof.not_allowed") &&
+      h("div.card-body", h("p.notice.plain", OTHER_AGENTS)),
     policies.length > 0 && h("div.card-body", facts(policies.map((name) => [name, counts(name)]))),
     report.changes.length > 0 && table(CHANGES, report.changes),
     h(

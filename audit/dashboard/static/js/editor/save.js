@@ -8,7 +8,11 @@ import { diffView } from "./results.js";
 
 /** `save(comment)` writes the file. `discard()` takes up the newer version after a conflict. */
 export function saveDialog(name, checked, save, discard) {
-  const comment = h("input", { maxlength: 1000, autofocus: true });
+  const button = actionButton(".primary", "Save and enforce", confirm);
+  // Not on a held key, which may be the one that opened the dialog.
+  const onkeydown = ({ key, repeat, isComposing }) =>
+    key === "Enter" && !repeat && !isComposing && button.click();
+  const comment = h("input", { maxlength: 1000, autofocus: true, onkeydown });
   const problem = h("div.stack", { role: "alert" });
 
   async function confirm() {
@@ -45,11 +49,7 @@ export function saveDialog(name, checked, save, discard) {
         .map(({ message }) => h("p.notice.warn", message)),
       field("Why this change?", comment),
       problem,
-      h(
-        "div.row",
-        h("button.button.push", { onclick: () => dialog.close() }, "Cancel"),
-        actionButton(".primary", "Save and enforce", confirm),
-      ),
+      h("div.row", h("button.button.push", { onclick: () => dialog.close() }, "Cancel"), button),
     ),
   );
   return dialog;

@@ -6,7 +6,18 @@ import { saveDialog } from "../editor/save.js";
 import { yamlEditor } from "../editor/yaml.js";
 import { currentQuery, RANGES, rangeStart } from "../filters.js";
 import { icon } from "../icons.js";
-import { actionButton, badge, empty, loading, pageHead, segments, select, show, toast } from "../parts.js";
+import {
+  actionButton,
+  badge,
+  empty,
+  failure,
+  loading,
+  pageHead,
+  segments,
+  select,
+  show,
+  toast,
+} from "../parts.js";
 import { isAbort, newestOnly, sleep } from "../tasks.js";
 
 const TABS = [
@@ -48,7 +59,12 @@ export async function policiesPage(main, signal) {
         h(`a.button${file === name ? "" : ".quiet"}`, { href: link("/policies", { file }) }, file),
       ),
     );
-  await edit(main, signal, path, unsaved.get(name)?.file ?? (await get(path, {}, signal)), others);
+  try {
+    await edit(main, signal, path, unsaved.get(name)?.file ?? (await get(path, {}, signal)), others);
+  } catch (error) {
+    // One file that cannot be read must not hide the others.
+    if (!signal.aborted) fill(main, pageHead("Policies"), others, h("div.card", failure(error)));
+  }
 }
 
 async function edit(main, signal, path, file, others) {

@@ -6,6 +6,8 @@ import { badge, empty, failure, loading, pageHead, table, time, traceUrl, VERDIC
 import { newestOnly } from "../tasks.js";
 
 const PAGE = 25;
+const WHOLE_ID = /^[0-9a-f]{32}$/i;
+const SHORT_ID = /^[0-9a-f]{8,31}$/i; // as pages show it; an order's number may look the same
 const FILTERS = [
   { name: "text", label: "Text", placeholder: "Any text, or a trace id", wide: true },
   { name: "inside_words", label: "Inside words", check: true },
@@ -33,7 +35,7 @@ export function searchPage(main, signal) {
     let page = { next: currentQuery().cursor };
     fill(results, loading());
     try {
-      if (await openById(parameters.text, signal)) return;
+      if (await openById(WHOLE_ID, parameters.text, signal)) return;
       do {
         page = await get(
           "/traces",
@@ -44,20 +46,26 @@ export function searchPage(main, signal) {
         if (traces.length === PAGE) page.searched_to = null;
         draw(traces, page, parameters.text, page.traces.length > 0);
       } while (page.searched_to);
-      // Whole words are found by an index. Where they give nothing, the slower reading of all text may.
-      if (!traces.length && parameters.text && !parameters.inside_words && !currentQuery().cursor) {
-        filters.element.elements.inside_words.checked = true;
-        history.replaceState(null, "", link("/traces", { ...currentQuery(), inside_words: "true" }));
-        await load();
-      }
+      if (traces.length || !parameters.text || currentQuery().cursor) return;
+      if (await openById(SHORT_ID, parameters.text, signal)) return;
+      if (!parameters.inside_words) await lookInsideWords();
     } catch (error) {
       if (!signal.aborted) fill(results, failure(error, load));
     }
   }
 
-  async function openById(text, signal) {
-    const found =
-      /^[0-9a-f]{32}$/i.test(text) && (await get(`/traces/${text}`, {}, signal).catch(() => null));
+  // It reads all text, so it is for this search only: the next one uses the index again.
+  function lookInsideWords() {
+    const { text, inside_words } = filters.element.elements;
+    inside_words.checked = true;
+    text.addEventListener("input", () => (inside_words.checked = false), { once: true });
+    history.replaceState(null, "", link("/traces", { ...currentQuery(), inside_words: "true" }));
+    return load();
+  }
+
+  async function openById(shape, text, signal) {
+    const found = shape.test(text) && (await get(`/traces/${text}`, {}, signal).catch(() => null));
+    signal.throwIfAborted();
     if (!found) return false;
     history.replaceState(null, "", traceUrl(found.trace_id));
     dispatchEvent(new PopStateEvent("popstate"));
