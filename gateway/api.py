@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 from execproof.gateway import api_models as models
 from execproof.gateway import strictjson
 from execproof.gateway.desk import Desk
-from execproof.gateway.gate import body_of, client_of, json_response, media_type, refused
+from execproof.gateway.gate import TRACE_HEADER, body_of, client_of, json_response, media_type, refused
 from execproof.gateway.limits import MAX_REMEMBERED, Refusal
 from execproof.producers.call import Call
 from execproof.producers.refusals import Denied
@@ -53,7 +53,8 @@ class Retries:
             raise Refusal(400, f"an Idempotency-Key is limited to {MAX_KEY_CHARS} characters")
         client = client_of(request)
         answers, slot = self._answers[client.agent], (client.trace_id, key)
-        asked = sha256(request.scope["raw_path"] + b" " + body_of(request)).digest()
+        named = request.headers.get(TRACE_HEADER, "").encode()
+        asked = sha256(b" ".join((request.scope["raw_path"], named, body_of(request)))).digest()
         known = answers.get(slot)
         if known is None:
             known = answers[slot] = asked, asyncio.create_task(handle(request))
@@ -110,7 +111,8 @@ def desk_of(request: Request) -> Desk:
 async def decide(request: Request, call: models.NewCall) -> Response:
     """Decide a tool call and record it. Run the tool only on status 200, then report its result."""
     desk, client = desk_of(request), client_of(request)
-    asked = desk.trace(client, call.trace_id), call.tool, call.params, call.call_id, call.approval_id
+    trace = desk.trace(client, call.trace_id or request.headers.get(TRACE_HEADER))
+    asked = trace, call.tool, call.params, call.call_id, call.approval_id
     begun = await asyncio.to_thread(desk.begin, client, len(body_of(request)), *asked)
     return json_response(
         {"allowed": True, "id": begun.id, "verdict": begun.verdict, "trace_id": begun.trace.id}
@@ -121,11 +123,9 @@ async def decide(request: Request, call: models.NewCall) -> Response:
 async def report_result(request: Request, id: str, outcome: models.Result) -> Response:
     """Record how a call ended. Show the result to the model only on status 200. It is safe to repeat."""
 
-    def end(call: Call) -> None:
-        if outcome.error is None:
-            call.finish(outcome.result, failed=outcome.failed)
-        else:
-            call.fail(outcome.error)
+    def end(call: Call) -> None:  # the model reads errors too
+        raised = outcome.error is not None
+        call.finish(outcome.error if raised else outcome.result, failed=raised or outcome.failed)
 
     report = sha256(body_of(request)).digest()
     await asyncio.to_thread(desk_of(request).end_call, client_of(request), id, report, end)

@@ -188,7 +188,7 @@ class Desk:
         """Record a call that was refused before any policy saw it. `asked` is as much as could be read."""
         found = None
         with suppress(Refusal, Unavailable):
-            found = trace()
+            found = self.trace(client, None) or trace()
         finding = {
             "policy_id": UNDECIDED,
             "reason": "A gateway refused a call before policies could judge it.",

@@ -31,9 +31,16 @@ STOP_SECONDS = 10  # for running requests, after SIGTERM
 log = logging.getLogger("execproof")
 
 
+class _Documented(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document | {"security": [{"token": []}]}
+
+
 def documented_app(**options: Any) -> FastAPI:
     """The HTTP API alone, which is what the OpenAPI document describes."""
-    app = FastAPI(
+    app = _Documented(
         title="execproof gateway",
         version=version("execproof"),
         description="Ask before each tool call. Only status 200 allows.",
@@ -44,9 +51,6 @@ def documented_app(**options: Any) -> FastAPI:
         **options,
     )
     app.include_router(api.router)
-    document = app.openapi()
-    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    document["security"] = [{"token": []}]
     return app
 
 

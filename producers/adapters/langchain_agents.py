@@ -22,6 +22,7 @@ from execproof.producers.adapters.langchain_tools import (
     WaitingGate,
     chosen_gate,
     function_of,
+    may_be_told,
     outcome_of,
     refusal,
 )
@@ -90,7 +91,8 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
             # The model made the name up, or other middleware will supply the tool.
             asked = request.tool_call
             try:
-                with running(call := gate.begin(asked["name"], asked["args"], asked["id"])):
+                call = gate.begin(asked["name"], asked["args"], asked["id"])
+                with running(call, told=may_be_told):
                     value, failed = outcome_of(output := handler(request))
                 call.finish(value, failed=failed)
             except Denied as denied:
@@ -105,7 +107,8 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
                 return await handler(request.override(tool=self._verify(request.tool)))
             asked = request.tool_call
             try:
-                with running(call := await gate.abegin(asked["name"], asked["args"], asked["id"])):
+                call = await gate.abegin(asked["name"], asked["args"], asked["id"])
+                with running(call, told=may_be_told):
                     value, failed = outcome_of(output := await handler(request))
                 call.finish(value, failed=failed)
             except Denied as denied:

@@ -14,6 +14,7 @@ from typing import Any, Protocol, Self
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, Tool
+from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 from pydantic import PrivateAttr
 
@@ -143,7 +144,7 @@ class VerifiedTool(BaseTool):
                 return getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = gate.begin(self.name, self._params(attempt), call_id)
-                with running(call, function_of(self.base_tool)):
+                with running(call, function_of(self.base_tool), may_be_told):
                     output = getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -157,7 +158,7 @@ class VerifiedTool(BaseTool):
                 return await getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = await gate.abegin(self.name, self._params(attempt), call_id)
-                with running(call, function_of(self.base_tool)):
+                with running(call, function_of(self.base_tool), may_be_told):
                     output = await getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -201,6 +202,11 @@ class VerifiedTool(BaseTool):
     @property
     def _catches_errors(self) -> bool:
         return bool(self.base_tool.handle_tool_error or self.base_tool.handle_validation_error)
+
+
+def may_be_told(error: Exception) -> bool:
+    """`ToolNode` and middleware can turn any error but an interrupt into a message."""
+    return not isinstance(error, GraphBubbleUp)
 
 
 def function_of(tool: BaseTool | None) -> Any:

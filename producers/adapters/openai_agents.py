@@ -124,6 +124,7 @@ class _Protection:
                     lambda: invoke(context, arguments),
                     lambda result: (readable(result, lambda: str(result)), False),
                     getattr(tool, "__wrapped__", None),
+                    told=lambda _: True,
                 )
             except Denied as denied:
                 return str(denied)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
-from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelResponse, TextContent, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
@@ -91,6 +91,7 @@ class _GuardedToolset(WrapperToolset[Any]):
                 lambda: self.wrapped.call_tool(name, tool_args, ctx, tool),
                 _outcome,
                 function,
+                told=lambda error: isinstance(error, ModelRetry | ToolFailed),
             )
         except Denied as denied:
             raise ToolFailed(str(denied)) from None

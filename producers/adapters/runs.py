@@ -12,17 +12,23 @@ from execproof.producers.call import Call, ToolOptions
 from execproof.producers.capture import capture
 from execproof.producers.guard import Guard
 from execproof.producers.nesting import Enclosing, enclosing, options_of
+from execproof.producers.refusals import Denied
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
 
 R = TypeVar("R")
+Told = Callable[[Exception], bool]
 
 IDLE_SECONDS = 120.0  # some frameworks do not say when a run fails or is abandoned
 
 _DEFAULT = ToolOptions()
 _open: dict["Run", float] = {}  # least recently used first
 _lock = threading.Lock()
+
+
+def _never(_: Exception) -> bool:
+    return False
 
 
 class Options(TypedDict, total=False):
@@ -125,11 +131,12 @@ class Adapter:
         invoke: Callable[[], Awaitable[R]],
         outcome: Callable[[R], tuple[Any, bool]] = lambda result: (result, False),
         function: Any = None,
+        told: Told = _never,
     ) -> R:
         """Raises `Denied`. `outcome` gives the value to judge and record, and whether it is a failure."""
         options = self.options(tool, function)
         call = await self.guard.abegin(tool, params, trace=trace, options=options, call_id=call_id)
-        with running(call, function):
+        with running(call, function, told):
             result = await invoke()
             value, failed = outcome(result)
         call.finish(value, failed=failed)
@@ -137,14 +144,23 @@ class Adapter:
 
 
 @contextmanager
-def running(call: Call, function: Any = None) -> Iterator[None]:
-    """Around the tool itself, so that sub-agents and guarded functions within it join its trace."""
+def running(call: Call, function: Any = None, told: Told = _never) -> Iterator[None]:
+    """Around the tool itself, so that sub-agents and guarded functions within it join its trace.
+
+    An error that the model may be `told` is judged like a result, so it can turn into `Denied`.
+    """
     token = enclosing.set(Enclosing(call, decorated=options_of(function) is not None))
     try:
         with call.trace.activate():
             yield
     except BaseException as error:
-        call.fail(error)
+        try:
+            if isinstance(error, Exception) and call.result_may_be_withheld and told(error):
+                call.finish(f"{type(error).__name__}: {error}", failed=True)
+        except Denied as denied:
+            raise denied from None  # a traceback would show what was withheld
+        finally:
+            call.fail(error)  # unless it has just been finished
         raise
     finally:
         enclosing.reset(token)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from alerts.alerting import POLICIES, Receiver, made_up, publish, refund, running
+from in_process import command
 from services.processes import EXECPROOF, Process, wait_until
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -145,14 +146,14 @@ def test_recorded_text_stays_text_in_slack_and_within_its_limits(embedded):
     assert max(len(block["text"]["text"]) for block in message["blocks"]) <= 3000
 
 
-def test_an_unconfigured_channel_shows_in_status(embedded, tmp_path, cli):
+def test_an_unconfigured_channel_shows_in_status(embedded, tmp_path):
     (tmp_path / "till.yaml").write_text(POLICIES)
     settings = replace(embedded, policies=tmp_path / "till.yaml")
     assert faults(embedded) == []
     assert faults(settings) == ["'risk-channel' is named by on_violation but not configured in `channels`"]
     assert faults(replace(settings, channels={"risk-channel": {"slack": NOWHERE}})) == []
     publish(embedded, made_up(1, notify=("page(oncall)",)))
-    assert "'oncall' is named by on_violation" in cli("status").stdout
+    assert "'oncall' is named by on_violation" in command("status").stdout
 
 
 @pytest.mark.parametrize("entry", ["alert_to_slack(#Risk)", " webhook( 'risk' ) ", "#risk", "RISK"])

@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 from conformance.driver import ANSWER, CARD, INSTRUCTION, POLICIES, SESSION, USER, Driver, recorded
 from conformance.suite import LARGE, SMALL, Conformance
+from in_process import command
 from services.processes import wait_until
 
 from execproof import Guard
@@ -78,22 +79,24 @@ policies:
 
 
 @pytest.fixture
-def installed(home, tmp_path, cli):
+def installed(home, tmp_path):
     """Runs the commands that `hook settings` prints, through a shell and from another folder."""
     (tmp_path / "coding.yaml").write_text(CODING)
-    hooks = json.loads(cli("hook", "settings", "--policies", "coding.yaml", "--user", USER).stdout)["hooks"]
+    hooks = json.loads(command("hook", "settings", "--policies", "coding.yaml", "--user", USER).stdout)[
+        "hooks"
+    ]
     assert hooks["PreToolUse"][0]["hooks"][0]["onFailure"] == "block"
 
     def run(name, code=0, **fields):
-        command, given = hooks[name][0]["hooks"][0]["command"], json.dumps(event(name, **fields))
-        done = subprocess.run(command, shell=True, input=given, text=True, capture_output=True, cwd="/")
+        line, given = hooks[name][0]["hooks"][0]["command"], json.dumps(event(name, **fields))
+        done = subprocess.run(line, shell=True, input=given, text=True, capture_output=True, cwd="/")
         assert done.returncode == code, done.stderr
         return json.loads(done.stdout) if code == 0 else done.stderr
 
     return run
 
 
-def test_separate_processes_share_one_trace_with_its_history_and_it_verifies(installed, home, cli):
+def test_separate_processes_share_one_trace_with_its_history_and_it_verifies(installed, home):
     def about(number, tool, **given):
         return {"tool_name": tool, "tool_input": given, "tool_use_id": f"toolu_{number}"}
 
@@ -112,10 +115,10 @@ def test_separate_processes_share_one_trace_with_its_history_and_it_verifies(ins
     installed("SessionEnd")
     assert list((home / "hooks").iterdir()) == []
     sql = "SELECT status, user_id, (SELECT groupArray(policy_id) FROM violations) AS broken FROM traces"
-    assert json.loads(cli("query", sql, "--format", "json").stdout) == [
+    assert json.loads(command("query", sql, "--format", "json").stdout) == [
         {"status": "complete", "user_id": USER, "broken": ["one_push_when_asked_and_after_reading"] * 2}
     ]
-    cli("verify")
+    command("verify")
 
 
 def test_it_fails_closed(installed, tmp_path, cli):
@@ -138,11 +141,9 @@ def test_it_fails_closed(installed, tmp_path, cli):
 
 def test_a_hook_that_is_ended_while_waiting_denies_and_withdraws_its_request(home):
     about = {"tool_name": "close_account", "tool_input": {}, "tool_use_id": "t"}
-    approvals, command = (
-        Guard(POLICIES).approvals,
-        ["execproof", "hook", "claude-code", "--policies", POLICIES],
-    )
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as hook:
+    approvals = Guard(POLICIES).approvals
+    words = ["execproof", "hook", "claude-code", "--policies", POLICIES]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, text=True) as hook:
         try:
             hook.stdin.write(json.dumps(event("PreToolUse", **about)))
             hook.stdin.close()

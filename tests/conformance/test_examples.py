@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from conformance.driver import recorded, steps
+from in_process import command
 
 from execproof import Guard
 from execproof.schemas.events import identity_of
@@ -58,13 +59,13 @@ def test_a_trace_is_handed_to_another_process(home):
     ]
 
 
-def test_the_shop_agent_and_its_evidence_verify(home, capsys, cli):
+def test_the_shop_agent_and_its_evidence_verify(home, capsys):
     runpy.run_path(str(EXAMPLES / "shop_on_langchain.py"))
     output = capsys.readouterr().out
     assert "waiting for a person: close_account" in output and "closed the account of c7" in output
     assert "4111" not in output
     broken = json.loads(
-        cli("query", "SELECT policy_id FROM violations ORDER BY seq", "--format", "json").stdout
+        command("query", "SELECT policy_id FROM violations ORDER BY seq", "--format", "json").stdout
     )
     assert [row["policy_id"] for row in broken] == [
         "masked_customer_data_only",
@@ -72,7 +73,7 @@ def test_the_shop_agent_and_its_evidence_verify(home, capsys, cli):
         "refund_amount_limit",
         "large_coupons_need_senior",
     ]
-    cli("verify")
+    command("verify")
 
 
 def test_the_hook_example(home):

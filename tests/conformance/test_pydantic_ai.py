@@ -22,6 +22,7 @@ from pydantic_ai import (
     DeferredToolResults,
     FunctionToolset,
     ModelResponse,
+    ModelRetry,
     RequestUsage,
     RunContext,
     TextPart,
@@ -74,6 +75,7 @@ class PydanticAI(Driver):
 
 
 class TestPydanticAI(FrameworkConformance):
+    error_for_the_model = ModelRetry
     driver = PydanticAI()
     estimates_usage = ("stream",)
 

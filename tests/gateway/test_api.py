@@ -9,6 +9,7 @@ import httpx
 import pytest
 from conformance.driver import CARD, POLICIES, recorded, steps, undecided
 from evidence import rows
+from in_process import command
 from services.certificates import CertificateAuthority
 from services.gateway import running_gateway
 from services.processes import EXECPROOF, Process, wait_until
@@ -253,6 +254,15 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(gateway, monkeyp
     )
 
 
+def test_a_header_may_name_the_trace_and_an_error_is_judged_like_a_result(gateway):
+    shop = gateway.client("shop")
+    named = {"execproof-trace": shop.post("/v1/runs", json={"user": "u1"}).json()["trace_id"]}
+    for error, expected in ("out of paper", 200), (f"{CARD} is declined", 403):
+        call = shop.post("/v1/calls", json=REFUND, headers=named).json()
+        assert call["trace_id"] == named["execproof-trace"]
+        assert status(shop, f"/v1/calls/{call['id']}/result", {"error": error}) == expected
+
+
 def test_numbers_are_judged_and_recorded_with_every_digit(gateway):
     shop = gateway.client("shop")
     trace = shop.post("/v1/runs", json={"user": "u1"}).json()
@@ -271,10 +281,10 @@ def test_numbers_are_judged_and_recorded_with_every_digit(gateway):
     assert events[-1].value() == {"model": "", "input_tokens": 7, "output_tokens": 0, "cost": 0.1}
 
 
-def test_the_openapi_document_describes_what_is_served(gateway, cli):
+def test_the_openapi_document_describes_what_is_served(gateway):
     bot = gateway.client("bot")
     document = bot.get("/openapi.json").json()
-    assert document == json.loads(cli("gateway", "openapi").stdout)
+    assert document == json.loads(command("gateway", "openapi").stdout)
     assert document["security"] and len(document["paths"]) == 6
     schemas = document["components"]["schemas"]
     assert bot.post("/v1/calls", json=UNLOCK).json().keys() == schemas["AllowedCall"]["properties"].keys()
@@ -301,7 +311,9 @@ def test_the_command_serves_tls_and_closes_its_traces_on_sigterm(guard, tmp_path
     assert [event.kind for event in recorded(guard)] == ["start", "action", "notice", "end"]
 
 
-def test_the_command_names_what_is_wrong_with_its_options(home, cli):
-    assert "--record-only" in cli("gateway", code=2).stderr
-    assert "NAME=URL" in cli("gateway", "--record-only", "--mcp", "shop", code=2).stderr
-    assert "no-such-server" in cli("gateway", "mcp", "--record-only", "--", "no-such-server", code=2).stderr
+def test_the_command_names_what_is_wrong_with_its_options(home):
+    assert "--record-only" in command("gateway", code=2).stderr
+    assert "NAME=URL" in command("gateway", "--record-only", "--mcp", "shop", code=2).stderr
+    assert (
+        "no-such-server" in command("gateway", "mcp", "--record-only", "--", "no-such-server", code=2).stderr
+    )

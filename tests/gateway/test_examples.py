@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from conformance.driver import recorded, steps
+from in_process import command
 from manual import ROOT, commands
 from services.gateway import EXAMPLES
 from typer.main import get_command
@@ -26,9 +27,9 @@ def test_only_the_small_refund_is_paid(home, example):
     assert [step[2] for step in steps(recorded(Guard(None)), "action")] == ["blocked", "ok"]
 
 
-def test_the_large_refund_is_found_in_spans_and_the_evidence_verifies(home, cli):
+def test_the_large_refund_is_found_in_spans_and_the_evidence_verifies(home):
     assert run("from_spans.py").count("refund_limit") == 1
-    cli("verify")
+    command("verify")
 
 
 @pytest.mark.peers

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 from conformance.driver import CARD, recorded, steps
 from evidence import rows
+from in_process import command
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
@@ -124,7 +125,7 @@ def test_a_call_waits_for_the_span_of_its_tool_and_a_late_one_is_kept(guard):
     assert "wiped" in steps(recorded(guard), "notice")[0][3]
 
 
-def test_an_acknowledged_span_survives_restarts_and_a_full_disk_and_counts_once(guard, monkeypatch, cli):
+def test_an_acknowledged_span_survives_restarts_and_a_full_disk_and_counts_once(guard, monkeypatch):
     refunds = [span(n, tool("refund", amount=400) | {"user.id": "u1"}, True) for n in (1, 2, 3)]
     deliver(SpanRecorder(guard), 0, *refunds[:2])
     with monkeypatch.context() as patch, pytest.raises(OSError):
@@ -143,7 +144,7 @@ def test_an_acknowledged_span_survives_restarts_and_a_full_disk_and_counts_once(
     actions = {hash_event(event): event.verdict for event in recorded(guard) if event.kind == "action"}
     assert list(actions.values()) == ["ALLOW", "ALLOW", "DENY"]
     assert rows("SELECT count() FROM events WHERE kind = 'action'") == [(3,)]
-    cli("verify")
+    command("verify")
     recorder.inbox.tidy(now + 2 * span_inbox.REMEMBER_SECONDS)
     assert recorder.inbox._db.execute("SELECT count(*) FROM spans").fetchone() == (0,)
 
