@@ -165,7 +165,7 @@ def delay(stack, calls_a_second=100, seconds=15):
             violation = wire.decode_violation(consumer.poll(60).value())
             delays.append(1000 * (time.time() - violation.time.timestamp()))
         consumer.close()
-        guard.flush()
+        guard.recorder.close()  # or its shipper would write in the home while that is removed
     percentiles = statistics.quantiles(delays[len(delays) // 10 :], n=100)  # the first include connecting
     return {"p50_ms": percentiles[49], "p99_ms": percentiles[98]}
 

@@ -24,7 +24,7 @@ from execproof.schemas.settings import Settings
 from execproof.schemas.topics import worker_group
 
 Place = tuple[str, int]  # a topic and a partition
-FETCH_WAIT_MS = 250
+FETCH_WAIT_MS = 50
 COMMIT_SECONDS = 5
 
 
