@@ -143,6 +143,9 @@ def test_build_a_rule_backtest_it_save_it_and_a_running_guard_enforces_it(site, 
 
 def test_typing_is_checked_and_a_newer_file_is_not_overwritten(site, visit):
     page, original = visit("/policies", "editor"), site.file.read_text()
+    page.set_viewport_size({"width": 360, "height": 400})
+    page.get_by_role("button", name="a_person_closes").click()
+    expect(page.get_by_role("button", name="Done")).to_be_in_viewport()
     page.get_by_role("textbox", name="YAML").fill(original.replace("effect: DENY", "efect: DENY", 1))
     expect(page.get_by_role("button", name=re.compile("Line 14: unknown key"))).to_be_visible()
     page.get_by_role("textbox", name="YAML").fill(original + "# mine\n")

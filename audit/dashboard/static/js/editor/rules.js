@@ -96,6 +96,7 @@ export function rulesPane(draft, signal, reveal) {
       h("div.remarks", problem),
     );
     form.focus();
+    element.firstChild.scrollIntoView({ block: "nearest" }); // the list may have been scrolled past it
     if (entry.line) reveal(entry.line);
   }
 
