@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -90,6 +91,7 @@ class Pipeline:
         self._erasures_read_to = 0
         self._refreshed = -REFRESH_SECONDS
         self._traces: OrderedDict[bytes, tuple[float, TraceState]] = OrderedDict()  # least recent first
+        self._unsealed_since: OrderedDict[bytes, float] = OrderedDict()  # of cached traces, oldest first
         self._weight = 0
         self._sweep_due: float | None = None
 
@@ -103,6 +105,9 @@ class Pipeline:
             self._load({run.events[0].trace_id for run, _ in checked}, work)
             for run, hashes in checked:
                 self._accept(run, hashes, work)
+            now = time.monotonic()
+            for trace_id in work.grown:
+                self._unsealed_since.setdefault(trace_id, now)
             self._seal([trace for trace in work.grown.values() if trace.ready_to_seal], work)
             self._evict(work, idle_since=0)
 
@@ -111,12 +116,16 @@ class Pipeline:
         self._sweep_due = time.monotonic() + self._settings.idle_seconds
 
     def tick(self) -> None:
-        """Seal the traces that went idle. Call it about once a second."""
+        """Seal the traces that went idle, or have grown unsealed for too long. Call it once a second."""
         now = time.monotonic()
         idle_since = now - self._settings.idle_seconds
         if self._traces and next(iter(self._traces.values()))[0] <= idle_since:
             with self._working() as work:
                 self._evict(work, idle_since)
+        overdue = idle_since - self._settings.idle_seconds
+        if waiting := list(takewhile(lambda each: each[1] <= overdue, self._unsealed_since.items())):
+            with self._working() as work:
+                self._seal([self._traces[trace_id][1] for trace_id, _ in waiting], work)
         if self._sweep_due is not None and now >= self._sweep_due:
             self._sweep()
 
@@ -151,6 +160,7 @@ class Pipeline:
             self._write(work)
         except BaseException:
             self._traces.clear()
+            self._unsealed_since.clear()
             self._weight = 0
             self.resume()
             raise
@@ -262,6 +272,8 @@ class Pipeline:
     def _seal(self, traces: Collection[TraceState], work: _Work) -> None:
         now = time.time_ns() // 1000
         work.statements += [trace.seal(now, self._auditor.digests) for trace in traces if trace.unsealed]
+        for trace in traces:
+            self._unsealed_since.pop(bytes.fromhex(trace.summary.trace_id), None)
 
     def _evict(self, work: _Work, idle_since: float) -> None:
         """Seal and forget idle traces, and the least recent while memory is short."""

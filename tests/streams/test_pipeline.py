@@ -1,5 +1,7 @@
 import threading
+import time
 from copy import copy
+from types import SimpleNamespace
 
 import pytest
 from evidence import rows
@@ -144,6 +146,19 @@ def test_an_idle_trace_is_sealed_as_unfinished(home, sign, monkeypatch):
         assert store.value("SELECT status FROM traces") == "open"
         worker.tick()
         assert store.value("SELECT status FROM traces") == "unfinished"
+
+
+def test_a_trace_that_never_rests_is_sealed_every_two_idle_periods(store, sign, monkeypatch):
+    now = 1000
+    clock = SimpleNamespace(monotonic=lambda: now, time_ns=time.time_ns)
+    monkeypatch.setattr("execproof.streams.pipeline.time", clock)
+    chain, worker, logged = Chain(TRACE, "agent"), pipeline(store), []
+    for now in range(1000, 1180, 20):  # always within idle_seconds, which is 30
+        worker.process(sign([chain.extend(10, "start" if now == 1000 else "thought", "", "", 0, b"", b"")]))
+        worker.tick()
+        logged.append(store.log_size())
+    assert logged == [0, 0, 0, 1, 1, 1, 1, 2, 2]
+    assert [row.entry.read().size for row in store.log_rows("kind = 'seal'")] == [4, 8]
 
 
 def test_an_erased_users_late_trace_is_stored_blank_under_a_tombstone(store, sign, home):
