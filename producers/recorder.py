@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from execproof.producers.shipper import Shipper
 
 SIGN_SECONDS = 0.05  # events wait this long, so that one signature covers many
-EXIT_SECONDS = 10.0  # for a slow Kafka; one that refuses connections is given up at once
 LOW_DISK_BYTES = 1 << 30
 _HOUSEKEEPING_SECONDS = 1.0
 _WARN_SECONDS = 300.0
@@ -82,7 +81,6 @@ class Recorder:
         except OSError as error:
             log.error("the last events stay unsigned in the spool until they are recovered: %s", error)
         if self._signer and (shipper := self._started_shipper()):
-            shipper.flush(EXIT_SECONDS)
             shipper.close()
 
     def _wake(self) -> None:
