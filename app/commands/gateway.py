@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import typer
 
+from execproof.commands.guarding import chosen_guard
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
     from execproof.gateway.limits import Upstream
-    from execproof.producers.guard import Guard
 
 app = typer.Typer()
 
@@ -21,19 +21,6 @@ Policies = Annotated[Path | None, typer.Option(help="A policy file or folder; by
 PolicySet = Annotated[str | None, typer.Option(help="Which set, if --policies is a folder.")]
 RecordOnly = Annotated[bool, typer.Option("--record-only", help="Use no policies: allow and record all.")]
 Seconds = Annotated[float, typer.Option(min=1, help="A call with no result for this long is closed.")]
-
-
-def _guard(policies: Path | None, policy_set: str | None, record_only: bool, agent: str) -> "Guard":
-    from execproof.producers.guard import Guard
-    from execproof.schemas.settings import load_settings
-
-    if record_only and policies:
-        raise InputError("give --policies or --record-only, not both")
-    settings = load_settings()
-    chosen = None if record_only else policies or settings.policies
-    if chosen is None and not record_only:
-        raise InputError("no policies are set: give --policies FILE, or --record-only to allow every call")
-    return Guard(chosen, agent, policy_set=policy_set, settings=settings)
 
 
 def _upstreams(named: list[str]) -> dict[str, "Upstream"]:
@@ -97,7 +84,7 @@ def gateway(
     hosts = frozenset([*(allow_host or ()), host])
     servers, trusted = _upstreams(mcp or []), frozenset(trust or ())
     options = Options(trusted, hosts, servers, rate, call_seconds, trace_seconds, envoy_skips_results)
-    guard = _guard(policies, policy_set, record_only, "gateway")
+    guard = chosen_guard(policies, record_only, policy_set=policy_set, agent="gateway")
     application = make_app(guard, options)
     try:
         server = make_server(application, ssl_certfile=tls_cert, ssl_keyfile=tls_key)
@@ -146,7 +133,7 @@ def proxy_stdio(
         declared = strictjson.parse(context.encode(errors="surrogatepass"))
     except InputError as error:
         raise InputError(f"--context: {error}") from None
-    guard = _guard(policies, policy_set, record_only, agent)
+    guard = chosen_guard(policies, record_only, policy_set=policy_set, agent=agent)
     desk = Desk(guard, Options(call_seconds=call_seconds))
     code = asyncio.run(mcp_stdio.proxy(desk, guard.trace(user, session, declared), command))
     raise typer.Exit(code if code >= 0 else 128 - code)

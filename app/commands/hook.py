@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from execproof.commands.guarding import chosen_guard
 from execproof.schemas.errors import ExecproofError, InputError
 
 if TYPE_CHECKING:
-    from execproof.producers.guard import Guard
+    pass
 
 app = typer.Typer(no_args_is_help=True, help="Guard and record Claude Code through its hooks.")
 
@@ -50,20 +51,12 @@ def claude_code(
         from execproof.producers.adapters.claude_code import Hook, read_input
 
         event = read_input(given)
-        reply = Hook(_guard(policies, record_only, agent, home), event, user or getpass.getuser()).answer()
+        reply = Hook(
+            chosen_guard(policies, record_only, agent, home), event, user or getpass.getuser()
+        ).answer()
     except BaseException as error:
         reply = _fail_closed(given if isinstance(given, dict) else {}, error)
     print(json.dumps(reply))
-
-
-def _guard(policies: Path | None, record_only: bool, agent: str, home: Path | None = None) -> "Guard":
-    from execproof.producers.guard import Guard
-    from execproof.schemas.settings import load_settings
-
-    settings = load_settings(home=home, policies=policies)
-    if (record_only and policies) or not (record_only or settings.policies):
-        raise InputError("give either --policies (or the setting `policies`) or --record-only")
-    return Guard(None if record_only else settings.policies, agent, settings=settings)
 
 
 def _fail_closed(given: dict[str, Any], error: BaseException) -> dict[str, Any]:
@@ -90,7 +83,7 @@ def print_settings(
 
     Example: execproof hook settings --policies coding.yaml > .claude/settings.local.json
     """
-    settings = _guard(policies, record_only, agent).settings
+    settings = chosen_guard(policies, record_only, agent).settings
     # Everything is absolute, so the folder that Claude works in cannot choose other settings or code.
     words = [sys.executable, "-P", "-m", "execproof", "hook", "claude-code", "--agent", agent]
     words += ["--record-only"] if record_only else ["--policies", str(settings.policies)]
