@@ -4,6 +4,9 @@ PARTS := app anchoring audit gateway policies producers schemas sinks spool stre
 # What `setup` installs. The demo asks for less, so that it starts sooner.
 NEEDS ?= --all-extras --group dev
 
+# Python caches bytecode as it goes. Where that is turned off, every command would compile anew.
+COMPILE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
+
 .PHONY: setup demo test test-peers lint bench pins
 
 $(BIN)/uv:
@@ -17,8 +20,9 @@ setup: $(BIN)/uv
 	if [ "$$state" != "$$(cat .venv/installed 2>/dev/null)" ] || [ ! -d build ]; then \
 	  echo "Installing into .venv"; \
 	  $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
-	    --requirement pyproject.toml $(NEEDS) --editable . --reinstall-package execproof \
-	    --config-settings-package execproof:editable_mode=strict && echo "$$state" > .venv/installed; \
+	    --requirement pyproject.toml $(NEEDS) --editable . --reinstall-package execproof $(COMPILE) \
+	    --config-settings-package execproof:editable_mode=strict && \
+	  $(BIN)/python -m compileall -q build/__editable__* && echo "$$state" > .venv/installed; \
 	fi
 
 demo:

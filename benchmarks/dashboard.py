@@ -4,7 +4,7 @@ The public retail conversations are imported for real. SQL then copies their row
 users and sessions, until the store has its size. A copy's signature no longer fits, so verification
 is timed on the real traces that lie among them.
 
-Run: python benchmarks/dashboard.py ../shared
+Run: make bench ONLY=dashboard
 """
 
 import argparse
@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import uvicorn
+from workload import SHARED
 
 from execproof.audit.dashboard.server import build_app
 from execproof.audit.dashboard.sessions import Sessions
@@ -186,13 +187,12 @@ def measure(home, shared, events):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("shared", type=Path, help="the folder with data/traces and policies")
     parser.add_argument("--events", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--keep", type=Path, help="build the stores here, and use them again next time")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute()
-        results = [measure(folder / str(events), options.shared, events) for events in options.events]
+        results = [measure(folder / str(events), SHARED, events) for events in options.events]
     print(
         f"| Median of {RUNS}, ms (CPU ms) |", " | ".join(f"{stored:,} events" for stored, _ in results), "|"
     )

@@ -51,9 +51,8 @@ def claude_code(
         from execproof.producers.adapters.claude_code import Hook, read_input
 
         event = read_input(given)
-        reply = Hook(
-            chosen_guard(policies, record_only, agent, home), event, user or getpass.getuser()
-        ).answer()
+        guard = chosen_guard(policies, record_only, agent, home)
+        reply = Hook(guard, event, user or getpass.getuser()).answer()
     except BaseException as error:
         reply = _fail_closed(given if isinstance(given, dict) else {}, error)
     print(json.dumps(reply))
