@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def usual_recursion_limit():
+    """The test chain's libraries raise it on import, and then deep input would overflow the C stack."""
+    sys.setrecursionlimit(1000)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared"

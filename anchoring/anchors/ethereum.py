@@ -1,8 +1,10 @@
 """An Ethereum account that sends itself each checkpoint. The reply kept names the transaction."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Annotated
 
@@ -127,7 +129,7 @@ def connect(name: str, url: str, key: str, confirmations: int, max_fee_gwei: flo
 
 
 def _signer(reference: str) -> "LocalAccount":
-    remote.require("ethereum", "web3")
+    _load_web3()
     from eth_account import Account
 
     secret = remote.resolve(reference)
@@ -138,9 +140,19 @@ def _signer(reference: str) -> "LocalAccount":
     return signer
 
 
+def _load_web3() -> None:
+    """Its py_ecc raises the recursion limit to 100,000, at which deeply nested JSON overflows the C stack."""
+    limit = sys.getrecursionlimit()
+    try:
+        remote.require("ethereum", "web3")
+        import_module("web3")
+    finally:
+        sys.setrecursionlimit(min(limit, sys.getrecursionlimit()))
+
+
 @contextmanager
 def _node(url: str) -> Iterator["Web3"]:
-    remote.require("ethereum", "web3")
+    _load_web3()
     from web3 import HTTPProvider, Web3
     from web3.exceptions import Web3Exception
     from web3.middleware import ExtraDataToPOAMiddleware

@@ -2,6 +2,7 @@ import shutil
 
 import msgspec
 import pytest
+from evidence import run_agent
 from services.chain import Chain
 from services.loopback import answering
 
@@ -140,3 +141,13 @@ def test_misconfiguration_is_named_and_no_secret_is_shown(chain, log, monkeypatc
         log.anchor(anchor, 1)
     with pytest.raises(Unavailable, match="balance"):
         log.anchor(connect(chain), 1)
+
+
+def test_loading_the_client_leaves_deep_json_an_error_rather_than_a_crash():
+    program = """
+        from execproof.anchoring.anchors import ethereum
+        from execproof.schemas.events import JSON, Event
+        ethereum._load_web3()
+        print(len(Event(b"", b"", 0, 0, "", "", "", "", JSON, b"salt", b"", b"[" * 500_000).value()))
+    """
+    assert run_agent(program) == "500000"
