@@ -133,7 +133,9 @@ class FaustDriver:
 
     def commit(self, offsets: Mapping[Place, tuple[int, str]]) -> bool:
         """Offsets with notes, from any other thread. True also proves that it still holds the partitions."""
-        commit = self._consumer.commit({TopicPartition(*place): offset for place, offset in offsets.items()})
+        # confluent-kafka reads a note as a C string, which librdkafka does not end; so the note ends itself.
+        noted = {TopicPartition(*place): (offset, note + "\0") for place, (offset, note) in offsets.items()}
+        commit = self._consumer.commit(noted)
         pending = asyncio.run_coroutine_threadsafe(commit, self.app.consumer._thread.thread_loop)
         try:
             pending.result(COMMIT_SECONDS)

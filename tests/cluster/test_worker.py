@@ -1,9 +1,11 @@
+import asyncio
 import json
 import os
 import signal
 
 import httpx
 import pytest
+from aiokafka.admin import AIOKafkaAdminClient
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 from services.observing import endpoint, metrics, partitions_of, wait_ready, wait_sealed
@@ -11,12 +13,23 @@ from services.processes import wait_until
 from services.records import WHOLE_TRACE, read_topic, signed_runs
 
 from execproof.schemas import wire
+from execproof.schemas.group import Group
 from execproof.schemas.keys import Keyring, SigningKey
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.reader import Reader
-from execproof.schemas.topics import ensure_topics
+from execproof.schemas.topics import ensure_topics, worker_group
 
 pytestmark = pytest.mark.kafka
+
+
+async def committed_notes(settings):
+    admin = AIOKafkaAdminClient(bootstrap_servers=settings.kafka)
+    await admin.start()
+    try:
+        found = await admin.list_consumer_group_offsets(worker_group(settings))
+    finally:
+        await admin.close()
+    return {offset.metadata for place, offset in found.items() if place.topic == settings.topic("events")}
 
 
 def traces(key, count, steps=WHOLE_TRACE):
@@ -112,6 +125,8 @@ def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start
     assert store.value("SELECT count() FROM traces WHERE status = 'open'") == 0
     with Reader(cluster) as reader:
         assert reader.committed("events", 4) == [held.stop for held in reader.extents("events")]
+    # Without the zero byte, confluent-kafka reads past the note, and now and then takes it for another id.
+    assert asyncio.run(committed_notes(cluster)) == {Group(cluster).topic_id("events") + "\0"}
     for line in (first.output() + second.output()).splitlines():
         assert json.loads(line)["level"] in ("info", "warning")
     assert real_broker.password[:16] not in second.output()
