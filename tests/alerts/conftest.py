@@ -14,6 +14,8 @@ def embedded(home):
 
 @pytest.fixture(params=["embedded", pytest.param("kafka", marks=pytest.mark.kafka)])
 def either(request):
+    if request.param == "kafka":  # the mock cluster cannot find an offset by time, which subscribers do
+        request.getfixturevalue("real_broker")
     return request.getfixturevalue(request.param)
 
 
