@@ -88,7 +88,7 @@ class SqliteState(State):
             if not self.path.exists():
                 self.path.touch(0o600)
             connection = self._connection = sqlite3.connect(
-                self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version not in (0, VERSION):

@@ -94,7 +94,7 @@ class SpanInbox:
         self._held: Counter[str] = Counter()
         self._unmasked: OrderedDict[tuple[str, str], bytes] = OrderedDict()  # spans that had a value masked
         self._unmasked_bytes = 0
-        self._db = sqlite3.connect(self._path, 30, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
         try:
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version not in (0, VERSION):

@@ -94,7 +94,7 @@ def test_a_wrong_setting_is_refused(embedded, setting):
 
 
 @pytest.mark.kafka
-def test_a_worker_in_a_cluster_exports_and_alerts(start_worker, tmp_path):
+def test_a_worker_in_a_cluster_exports_and_alerts(real_broker, start_worker, tmp_path):
     with Receiver() as logs, Receiver() as slack:
         channels = json.dumps({"risk-channel": {"slack": slack.url}})
         worker = start_worker(EXECPROOF_OTLP=logs.url, EXECPROOF_CHANNELS=channels)
