@@ -5,11 +5,11 @@ import re
 import tomllib
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from alerts.alerting import POLICIES, Receiver, made_up, publish, refund, running
 from in_process import command
+from manual import blocks
 from services.processes import EXECPROOF, Process, wait_until
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -21,7 +21,6 @@ from execproof.streams.alerts import Alerts, channel_faults
 
 SECRET, OTHER = ("whsec_" + base64.b64encode(letter * 32).decode() for letter in (b"a", b"b"))
 NOWHERE = "http://127.0.0.1/never-called"
-PAGE = (Path(__file__).parents[2] / "docs" / "alerts.md").read_text()
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -179,7 +178,7 @@ def test_a_wrong_channel_is_refused_by_name(embedded, written, complaint):
 
 
 def test_the_page_runs(embedded, monkeypatch, capsys):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL))
+    page = dict(blocks("docs/alerts.md", "toml", "python"))
     with Receiver() as receiver:
         for name, value in {
             "RISK_SLACK_URL": receiver.url,
@@ -188,7 +187,7 @@ def test_the_page_runs(embedded, monkeypatch, capsys):
         }.items():
             monkeypatch.setenv(name, value)
         (sent,) = publish(embedded, made_up(1))
-        with running(Alerts(replace(embedded, **tomllib.loads(blocks["toml"])))):
+        with running(Alerts(replace(embedded, **tomllib.loads(page["toml"])))):
             wait_until(lambda: len(receiver.requests) == 2, "both channels heard")
-    exec(blocks["python"].replace('"billing"', '"billing", follow=False'))
+    exec(page["python"].replace('"billing"', '"billing", follow=False'))
     assert sent.trace_id in capsys.readouterr().out

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from msgspec.structs import replace
 from services.anchor_peers import litewitness
 from services.authority import TimeStampAuthority
@@ -190,8 +191,7 @@ def test_a_checkpoint_planted_in_the_store_is_never_anchored(site):
 
 
 def test_the_documented_commands(site):
-    page = (Path(__file__).parents[2] / "docs/anchors.md").read_text()
-    commands = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    commands = blocks("docs/anchors.md", "sh")[0][1].splitlines()
     tsa = site.authority("tsa", every=None)
     assert run("status").startswith("No anchors")
     with pytest.raises(InputError, match="log is empty"):

@@ -2,20 +2,18 @@
 
 import importlib
 import json
-import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from conformance.driver import recorded, steps
 from in_process import command
+from manual import ROOT, blocks
 
 from execproof import Guard
 from execproof.schemas.events import identity_of
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "frameworks"
 ADAPTERS = {
     "langchain": "langchain_core",
@@ -84,10 +82,10 @@ def test_the_hook_example(home):
 
 
 def test_every_line_of_python_on_the_page_is_in_an_example():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
+    shown = {line.strip() for _, text in blocks("docs/frameworks.md", "python") for line in text.splitlines()}
     run = {line.strip() for file in EXAMPLES.glob("*.py") for line in file.read_text().splitlines()}
-    assert blocks
-    assert {line.strip() for block in blocks for line in block.splitlines()} - run == set()
+    assert shown
+    assert shown - run == set()
 
 
 @pytest.mark.parametrize(("name", "package"), ADAPTERS.items())

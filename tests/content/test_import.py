@@ -1,10 +1,9 @@
 import doctest
 import json
-import re
 import socket
-from pathlib import Path
 
 import pytest
+from manual import ROOT, blocks
 from typer.testing import CliRunner
 
 from execproof.cli import build
@@ -12,7 +11,6 @@ from execproof.schemas.errors import InputError
 from execproof.schemas.settings import load_settings
 from execproof.streams.access import StoreAccess, open_store
 
-DOCS = Path(__file__).parents[2] / "docs"
 YEAR = [
     ("get_current_time", {"timezone": "America/New_York"}, '"is_dst": true'),
     ("write_file", {"text": "2025"}, ""),
@@ -80,7 +78,7 @@ def sql(home):
 
 def refund(id, amount, time="2026-01-05T09:00:00Z", result="done"):
     """The documented example, with other values."""
-    line = json.loads(re.search(r"```json\n(.*)\n```", (DOCS / "import.md").read_text())[1])
+    line = json.loads(blocks("docs/import.md", "json")[0][1])
     line["id"], line["messages"][0]["timestamp"], line["messages"][2]["content"] = id, time, result
     line["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"order_id": "123", "amount": amount}
     return json.dumps(line) + "\n"
@@ -195,7 +193,7 @@ def test_system_prompts_failures_lost_calls_and_secrets(sql, tmp_path, home):
 
 
 def test_the_examples_of_masking():
-    outcome = doctest.testfile(str(DOCS / "masking.md"), module_relative=False, encoding="utf-8")
+    outcome = doctest.testfile(str(ROOT / "docs/masking.md"), module_relative=False, encoding="utf-8")
     assert outcome.attempted and not outcome.failed
 
 

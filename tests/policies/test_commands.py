@@ -4,6 +4,7 @@ import shlex
 import shutil
 
 import pytest
+from manual import blocks
 from policy_helpers import ALLOW_ALL, EXAMPLES, NOW, deny_unless, text_of
 from typer.testing import CliRunner
 
@@ -12,7 +13,6 @@ from execproof.policies.check import review
 from execproof.policies.sets import PolicySet
 from execproof.schemas.errors import InputError
 
-ROOT = EXAMPLES.parent.parent
 ONLY_PAY = ALLOW_ALL | {"target": "action.name == 'pay'"}
 PAY_RULE = deny_unless("action.params.x < 1", target="action.name == 'pay'")
 
@@ -110,17 +110,16 @@ def test_a_failing_case_and_missing_coverage_are_shown(home, tmp_path):
 def test_the_examples_in_the_docs_run(home, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path / "examples" / "policies")
     for page in ("policies.md", "policy-testing.md", "approvals.md"):
-        text = (ROOT / "docs" / page).read_text()
-        blocks = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
-        assert blocks
-        for language, block in blocks:
+        examples = blocks(f"docs/{page}", "yaml", "python", "sh")
+        assert examples
+        for language, block in examples:
             if language == "yaml":
                 name = re.match(r"# (\S+)", block)[1]
                 (tmp_path / name).write_text(block)
                 policy("test" if ".test." in name else "check", name)
             elif language == "python":
                 exec(block, {})
-            elif language == "sh":
+            else:
                 for line in block.replace("\\\n", "").splitlines():
                     if re.match("execproof policy (check|eval|test) [^>]*$", line):
                         policy(*shlex.split(line)[2:])
