@@ -92,6 +92,8 @@ class Engine:
 
             self.opa = client.Opa(opa)
         self._history = policies.session_history or bool(policies.trace_history)
+        # Whether `decide`, `finished` and `undo` may wait on a network.
+        self.remote = self.opa is not None or (state.remote and (self._history or bool(policies.counters)))
         self._plain = Decision(ALLOW, False, Record(policies.digest, rules=policies.rules))
 
     @classmethod

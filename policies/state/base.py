@@ -68,6 +68,8 @@ class Change(msgspec.Struct, gc=False):
 
 
 class State(ABC):
+    remote = False  # whether it is reached over a network
+
     @abstractmethod
     def secret(self) -> bytes:
         """Random, made with the store, and the same for all who share it."""

@@ -76,6 +76,8 @@ return 1
 
 
 class RedisState(State):
+    remote = True
+
     def __init__(self, url: str, prefix: str = "execproof") -> None:
         try:
             self._client: Any = redis.Redis.from_url(

@@ -231,3 +231,9 @@ def test_a_total_that_another_process_erased_and_rebuilt_is_read_afresh(state, f
     other.state.forget("u1")
     assert runs(other, second)
     assert [runs(mine, fits + 1), runs(mine, fits), runs(mine, 1)] == [False, True, False]
+
+
+def test_an_engine_is_remote_only_if_its_policies_use_a_server(state):
+    history = engine_of(ALLOW_ALL, deny_unless("attempted('verify')"), state=state)
+    assert limited(state, 1).remote == history.remote == (not hasattr(state, "path"))
+    assert not engine_of(ALLOW_ALL, deny_unless("action.params.x < 1"), state=state).remote
