@@ -17,12 +17,12 @@ from execproof.gateway.limits import FAULT, MIB, Refusal
 from execproof.producers.refusals import ApprovalPending, Denied
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import DENY, REQUIRE_APPROVAL, to_json
+from execproof.schemas.headers import LOOPBACK, bearer_secret, host_name
 
 ENVOY: Final = "/v1/envoy/"
 HEALTH: Final = "/healthz"
 TOKEN_HEADER: Final = "execproof-token"
 TRACE_HEADER: Final = "execproof-trace"
-LOOPBACK: Final = frozenset({"localhost", "127.0.0.1", "::1"})
 
 log = logging.getLogger("execproof")
 
@@ -168,12 +168,10 @@ class Gate:
         secret = headers.get(TOKEN_HEADER)
         # In Envoy's check, Host and Authorization are those of the request that is being judged.
         if not path.startswith(ENVOY):
-            host = headers.get("host", "").lower()
-            name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+            name = host_name(headers.get("host", ""))
             if name not in self._hosts:
                 raise Refusal(421, f"the gateway does not answer to {name[:80]!r}; see --allow-host")
-            scheme, _, credential = headers.get("authorization", "").partition(" ")
-            secret = secret or (credential if scheme.lower() == "bearer" else None)
+            secret = secret or bearer_secret(headers.get("authorization", ""))
         if "origin" in headers:
             raise Refusal(403, "the gateway does not answer web pages")
         client = self._desk.identify(secret.strip()) if secret else None

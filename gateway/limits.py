@@ -9,9 +9,6 @@ MAX_REQUEST_BYTES: Final = 8 * MIB
 MAX_EXPANDED_BYTES: Final = 32 * MIB  # a request once unzipped, or a message from an MCP server
 MAX_BATCH: Final = 100  # JSON-RPC messages
 BODY_SECONDS: Final = 30
-HEADER_SECONDS: Final = 10
-MAX_HEADER_BYTES: Final = 64 << 10
-MAX_WAITING: Final = 768  # connections between requests; under the usual limit of 1,024 open files
 
 # For each agent, so that one cannot crowd out another.
 MAX_RUNNING: Final = 512  # requests, open streams among them

@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-import uvicorn
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,7 +15,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from execproof.gateway import api, envoy, otlp
-from execproof.gateway.connections import limited_protocol
 from execproof.gateway.desk import Desk
 from execproof.gateway.gate import ENVOY, HEALTH, Gate, json_response, refused
 from execproof.gateway.limits import Options, Refusal
@@ -81,30 +78,6 @@ def make_app(guard: Guard, options: Options) -> FastAPI:
     ]
     app.add_middleware(Gate, desk=desk)
     return app
-
-
-def make_server(app: FastAPI, **tls: Any) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        lifespan="on",
-        http=limited_protocol(),
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than Envoy's sidecar and most clients keep a connection idle
-        timeout_graceful_shutdown=STOP_SECONDS,
-        **tls,
-    )
-    config.load()
-    return uvicorn.Server(config)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 async def _health(_: Request) -> Response:

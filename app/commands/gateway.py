@@ -74,36 +74,26 @@ def gateway(
         if policies or policy_set or record_only:
             raise InputError(f"give the options after `{invocation.invoked_subcommand}`, not before it")
         return
-    from execproof.gateway.gate import LOOPBACK
+    from execproof.commands.listener import listen, make_server, url_of, warn_if_unencrypted
     from execproof.gateway.limits import Options
-    from execproof.gateway.server import listen, make_app, make_server
+    from execproof.gateway.server import STOP_SECONDS, make_app
     from execproof.schemas.tokens import AGENT, Tokens
 
-    if tls_key and not tls_cert:
-        raise InputError("--tls-key needs --tls-cert")
     hosts = frozenset([*(allow_host or ()), host])
     servers, trusted = _upstreams(mcp or []), frozenset(trust or ())
     options = Options(trusted, hosts, servers, rate, call_seconds, trace_seconds, envoy_skips_results)
     guard = chosen_guard(policies, record_only, policy_set=policy_set, agent="gateway")
-    application = make_app(guard, options)
-    try:
-        server = make_server(application, ssl_certfile=tls_cert, ssl_keyfile=tls_key)
-    except OSError as error:
-        raise InputError(f"{tls_cert}: the certificate or its key cannot be used: {error}") from None
-    try:
-        listener = listen(host, port)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    server = make_server(make_app(guard, options), STOP_SECONDS, tls_cert, tls_key)
+    listener = listen(host, port)
+    url = url_of(host, listener, tls_cert)
     agents = {token.name for token in Tokens(guard.settings.home).all() if AGENT in token.roles}
     for name in sorted(trusted - agents) or ([] if agents else ["NAME"]):
         print(f"A token is missing. Make it: execproof tokens create {name} --role agent", file=sys.stderr)
-    if host not in LOOPBACK and not tls_cert:
-        print("Without --tls-cert, tokens cross the network unencrypted.", file=sys.stderr)
+    warn_if_unencrypted(host, url)
     # Once it has stopped, uvicorn raises the signal again, which by default would skip the exit's flush.
     signal.signal(signal.SIGTERM, server.handle_exit)
     signal.signal(signal.SIGINT, server.handle_exit)
-    shown = f"[{host}]" if ":" in host else host
-    print(f"http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", flush=True)
+    print(url, flush=True)
     server.run([listener])
 
 

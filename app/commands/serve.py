@@ -1,6 +1,5 @@
 """`execproof serve`."""
 
-import socket
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ import typer
 from execproof.schemas.errors import InputError, Unavailable
 
 DEFAULT_PORT = 8400
+STOP_SECONDS = 5
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
@@ -35,11 +35,9 @@ def serve(
     """
     import threading
 
-    import uvicorn
-
-    from execproof.audit.dashboard.gate import LOOPBACK
     from execproof.audit.dashboard.server import build_app
     from execproof.audit.dashboard.sessions import Sessions
+    from execproof.commands.listener import listen, make_server, url_of, warn_if_unencrypted
     from execproof.commands.services import embedded_services
     from execproof.commands.signals import stop_on_signal
     from execproof.commands.terminal import current_store
@@ -50,36 +48,13 @@ def serve(
     edited = policies.absolute() if policies else settings.policies
     for file in filter(None, (edited, tls_cert, tls_key)):
         file.stat()
-    if tls_key and not tls_cert:
-        raise InputError("--tls-key needs --tls-cert")
     sessions, stop = Sessions(settings.home, link), stop_on_signal()
-    with _listen(host, port) as listener, StoreAccess.shared(settings) as access:
-        address = _address(url, host, listener.getsockname()[1], tls_cert is not None)
-        if host not in LOOPBACK and address.scheme == "http":
-            print(
-                "execproof: tokens cross the network unencrypted; see --tls-cert and --url", file=sys.stderr
-            )
-        # No access log, since the link's secret is in its URL.
-        config = uvicorn.Config(
-            build_app(access, sessions, address, edited),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            timeout_graceful_shutdown=5,
-            ssl_certfile=tls_cert,
-            ssl_keyfile=tls_key,
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise InputError(
-                f"{tls_cert}: cannot serve HTTPS with this certificate and key: {error}"
-            ) from None
+    with listen(host, port) as listener, StoreAccess.shared(settings) as access:
+        address = _address(url or url_of("localhost" if host in _EVERY_ADDRESS else host, listener, tls_cert))
+        warn_if_unencrypted(host, address.geturl())
+        server = make_server(build_app(access, sessions, address, edited), STOP_SECONDS, tls_cert, tls_key)
         with current_store(settings):
             pass  # the first page is up to date, and a store that cannot be opened stops the command
-        server = uvicorn.Server(config)
         # In its own thread uvicorn leaves signals alone, so the services below end in order.
         thread = threading.Thread(target=server.run, args=[[listener]], name="dashboard", daemon=True)
         with embedded_services(access) as follower:
@@ -95,21 +70,9 @@ def serve(
         raise Unavailable("a thread of the server has ended; see the log")
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _address(url: str) -> SplitResult:
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}; see --port and --host") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else small replies wait 40 ms
-    return listener
-
-
-def _address(url: str | None, host: str, port: int, tls: bool) -> SplitResult:
-    name = "localhost" if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
-    try:
-        address = urlsplit((url or f"{'https' if tls else 'http'}://{name}:{port}").rstrip("/"))
+        address = urlsplit(url.rstrip("/"))
         if (
             address.scheme in ("http", "https")
             and address.hostname

@@ -1,7 +1,7 @@
 """The checks that stand before every route, so that a new route is closed until it says otherwise."""
 
 import hmac
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
 
 from fastapi import Request, Response
 from starlette.datastructures import MutableHeaders
@@ -11,9 +11,9 @@ from execproof.audit.dashboard.context import Reply
 from execproof.audit.dashboard.sessions import Person, Sessions
 from execproof.audit.dashboard.signin import cookie_name, signin_page
 from execproof.schemas.errors import InputError
+from execproof.schemas.headers import LOOPBACK, bearer_secret, host_name
 
 PUBLIC = ("/health", "/signin")
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 MAX_BODY_BYTES = 9 << 20  # a policy file of 4 MiB, escaped as JSON
 MAX_SIGNIN_BYTES = 16 << 10
 
@@ -43,7 +43,8 @@ class Gate:
         self._origin = f"{url.scheme}://{url.netloc}".lower()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
             return
 
         async def send_with_headers(message: Message) -> None:
@@ -64,7 +65,7 @@ class Gate:
         changes = request.method not in ("GET", "HEAD")
         host = headers.get("host", "").lower()
         # A probe comes by the container's address, and learns nothing.
-        if path != "/health" and _host_name(host) not in self._hosts:
+        if path != "/health" and host_name(host) not in self._hosts:
             return refusal(400, "unknown host name; give the dashboard's address with: serve --url")
         if changes and headers.get("origin") not in (None, self._origin, f"http://{host}", f"https://{host}"):
             return refusal(403, "the request comes from another site")
@@ -85,14 +86,6 @@ class Gate:
         return None
 
     def _identify(self, request: Request) -> Person | None:
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            return self._sessions.bearer(secret.strip())
+        if (secret := bearer_secret(request.headers.get("authorization", ""))) is not None:
+            return self._sessions.bearer(secret)
         return self._sessions.resume(request.cookies.get(cookie_name(request), ""))
-
-
-def _host_name(host: str) -> str | None:
-    try:
-        return urlsplit(f"//{host}").hostname
-    except ValueError:
-        return None

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from execproof.audit.dashboard import (
     approvals,
@@ -38,7 +39,7 @@ def build_app(access: StoreAccess, sessions: Sessions, url: SplitResult, policie
     app.state.context = Context(access, Approvals(open_state(access.settings)), policies)
     app.state.sessions, app.state.url = sessions, url
     app.add_middleware(Gate, sessions=sessions, url=url)
-    for error in (ExecproofError, HTTPException, RequestValidationError):
+    for error in (ExecproofError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(error, _refuse)
     for part in (signin, overview, search, traces, evidence, violations, approvals, suggestions, editor):
         app.include_router(part.router)
@@ -75,5 +76,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"][1:])) or first["loc"][0]
         return refusal(400, f"{place}: {first['msg'].removeprefix('Value error, ')}")
-    assert isinstance(error, HTTPException)
-    return refusal(error.status_code, error.detail)
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail)
+    return refusal(400, "the body did not arrive")

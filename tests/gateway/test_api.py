@@ -1,9 +1,7 @@
 import json
 import re
-import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import httpx
 import pytest
@@ -227,31 +225,6 @@ def test_a_malformed_call_is_a_masked_violation_in_its_own_trace(gateway):
     assert refusal["request"]["body"]["args"] == {"card": "[masked card]"}
     found = rows("SELECT policy_id, trace_id, user_id FROM violations")
     assert found == [("execproof.undecided_call", trace_id, "u1")]
-
-
-@pytest.mark.parametrize(
-    ("limit", "value", "sent"),
-    [
-        ("HEADER_SECONDS", 0.2, b""),
-        ("HEADER_SECONDS", 0.2, b"GET /healthz HTTP/1.1\r\nHost: l"),
-        ("MAX_HEADER_BYTES", 500, b"GET /healthz HTTP/1.1\r\nHost: " + b"l" * 500),
-        ("MAX_WAITING", 1, b"GET"),
-    ],
-)
-def test_a_connection_that_never_finishes_its_headers_is_closed(gateway, monkeypatch, limit, value, sent):
-    monkeypatch.setattr(limits, "HEADER_SECONDS", 600)
-    monkeypatch.setattr(limits, limit, value)
-    address = "127.0.0.1", httpx.URL(gateway.url).port
-    with socket.create_connection(address, 30) as slow:
-        slow.sendall(sent)
-        if limit == "MAX_WAITING":
-            socket.create_connection(address).close()
-        with suppress(ConnectionResetError):
-            assert slow.recv(1) == b""
-    monkeypatch.setattr(limits, "HEADER_SECONDS", 600)
-    assert (
-        status(gateway.client("bot"), "/v1/calls", UNLOCK | {"params": {"door": 1, "a": "x" * 10**6}}) == 200
-    )
 
 
 def test_a_header_may_name_the_trace_and_an_error_is_judged_like_a_result(gateway):

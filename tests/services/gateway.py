@@ -7,8 +7,9 @@ from pathlib import Path
 
 import httpx
 
+from execproof.commands.listener import listen, make_server
 from execproof.gateway.limits import Options
-from execproof.gateway.server import listen, make_app, make_server
+from execproof.gateway.server import make_app
 from execproof.schemas.tokens import Tokens
 from services.processes import Process, free_ports, wait_until
 
@@ -18,9 +19,8 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "gateway"
 @contextmanager
 def serving(app):
     """Run an ASGI app on a thread, and yield its URL."""
-    server, listener = make_server(app), listen("127.0.0.1", 0)
+    server, listener = make_server(app, stop_seconds=1), listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    server.config.timeout_graceful_shutdown = 1
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
