@@ -3,39 +3,39 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
-
-from pydantic import Field, model_validator
+from typing import Annotated
 
 from execproof.policies import explain as statuses
-from execproof.policies.models import Form
+from execproof.policies.forms import NOT_EMPTY, Form
 from execproof.policies.scenario import Scenario, StepForm, verdict_of
 from execproof.policies.sets import PolicySet, is_test_file, load_policies, yaml_files
 from execproof.policies.step import NOT_ALLOWED, UNCOUNTED
-from execproof.policies.yamlfile import Document, read_text, suggest
-from execproof.schemas.errors import InputError
+from execproof.policies.yamlfile import Document, read_text
+from execproof.schemas.errors import InputError, suggest
 from execproof.schemas.events import ALLOW
 
 
-class CaseForm(StepForm):
+class CaseForm(StepForm, frozen=True, kw_only=True):
     """One step, or the setting for several."""
 
     name: str
-    steps: list[StepForm] = Field([])
+    steps: list[StepForm] = []
 
-    @model_validator(mode="after")
-    def _check_expectation(self) -> Self:
+    def __post_init__(self) -> None:
+        if not self.steps:
+            super().__post_init__()
+        elif self.kinds():
+            raise ValueError(f"in a case with steps, {self.kinds()[0]} belongs on a step")
         if self.steps and (self.expects() or self.counters or self.opa or self.repeat > 1):
             raise ValueError("in a case with steps, expect, fired, counters, opa and repeat belong on a step")
         if not (self.expects() or any(step.expects() for step in self.steps)):
             raise ValueError("the case checks nothing; give `expect` or `fired`")
-        return self
 
 
-class CasesForm(Form):
-    policies: str | None = Field(None, description="The file under test; NAME.yaml for NAME.test.yaml.")
+class CasesForm(Form, frozen=True, kw_only=True):
+    policies: str | None = None  # the file under test; NAME.yaml for NAME.test.yaml
     policy_set: str | None = None
-    cases: list[CaseForm] = Field(min_length=1)
+    cases: Annotated[list[CaseForm], NOT_EMPTY]
 
 
 @dataclass

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 
 import msgspec
 
+from execproof.policies.forms import Location
 from execproof.policies.rules import Plan, Policy
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import ACTION_STAGE
-from execproof.policies.yamlfile import Location
 from execproof.schemas.events import ALLOW, DENY
 from execproof.schemas.findings import to_micros
 
@@ -105,7 +105,7 @@ def _notes(policies: PolicySet, now: int) -> Iterator[tuple[Location, str]]:
         read |= policy.counters
         if policy.form.effective and to_micros(policy.form.effective) > now:
             yield (*here, "effective"), f"{policy.id} takes effect on {policy.form.effective:%Y-%m-%d}"
-        if "priority" in policy.form.model_fields_set and policies.combine != "priority":
+        if policies.combine != "priority" and "priority" in policies.document.data["policies"][policy.order]:
             yield (*here, "priority"), "priority has no effect without `combine: priority`"
         for field in (field for part in policy.expressions for field in part.fields):
             if field.path[0] == "context" and not field.counter:

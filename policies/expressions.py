@@ -10,7 +10,7 @@ from execproof.policies import runtime
 from execproof.policies.fields import ORIGINS, Field, Path, origin_of
 from execproof.policies.scope import Scope
 from execproof.policies.values import Doubt, Unknown
-from execproof.policies.yamlfile import suggest
+from execproof.schemas.errors import suggest
 
 MAX_EXPRESSION_CHARS = 100_000  # CEL's own limit
 

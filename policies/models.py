@@ -3,23 +3,33 @@
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
-from typing import Annotated, Any, Literal, Self
-from zoneinfo import ZoneInfo
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import msgspec
 
+from execproof.policies.forms import NOT_EMPTY, Form, about, checked, tidied
 from execproof.schemas.findings import BUILT_IN
 
 DURATION = re.compile(r"([1-9][0-9]{0,4})([smhd])")
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+# Unicode's `\w`. Python's own leaves out marks, which Hindi and Thai need. An unassigned character
+# (Cn) may be a letter to the later Python that recorded the name.
+_WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc", "Cn")
+_OTHER_WORD = r"[\u200c\u200d\u24b6-\u24e9\U0001f130-\U0001f149\U0001f150-\U0001f169\U0001f170-\U0001f189]"
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def _as_letter(character: re.Match[str]) -> str:
+    from unicodedata import category
+
+    in_word = category(character[0]).startswith(_WORD_CATEGORIES) or re.match(_OTHER_WORD, character[0])
+    return "\xe9" if in_word else "?"
 
 
-def _upper(value: Any) -> Any:
-    return value.strip().upper() if isinstance(value, str) else value
+def matching(pattern: str, expected: str) -> msgspec.Meta:
+    def holds(text: str) -> object:
+        return re.fullmatch(pattern, text if text.isascii() else re.sub(r"[^\0-\x7f]", _as_letter, text))
+
+    return checked(holds, f"expected {expected}", pattern=f"^{pattern}$")
 
 
 def _as_list(value: Any) -> Any:
@@ -31,7 +41,7 @@ def _as_source(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool | int | float) else value
 
 
-def as_moment(value: Any) -> Any:
+def as_moment(value: Any) -> datetime:
     if isinstance(value, str):
         with suppress(ValueError):
             value = datetime.fromisoformat(value)
@@ -41,87 +51,109 @@ def as_moment(value: Any) -> Any:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _check_window(window: str) -> str:
-    if window not in ("trace", "session", "day") and not DURATION.fullmatch(window):
-        raise ValueError("window is trace, session, day, or a duration such as 90s, 15m, 24h or 7d")
-    return window
+def _is_timezone(name: str) -> bool:
+    from zoneinfo import ZoneInfo
 
-
-def _check_timezone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise ValueError(f"unknown timezone {name!r}; use an IANA name such as Asia/Shanghai") from None
-    return name
+        return False
+    return True
 
 
-def _check_id(policy_id: str) -> str:
-    if policy_id.lower().startswith(BUILT_IN):
-        raise ValueError(f"ids that begin with {BUILT_IN!r} are reserved")
-    return policy_id
+def between(least: int, most: int) -> msgspec.Meta:
+    return checked(lambda n: least <= n <= most, f"expected {least} to {most:,}", minimum=least, maximum=most)
 
 
-def _check_notice(entry: str) -> str:
-    if entry.count("(") != entry.count(")"):
-        raise ValueError("on_violation is cut short; YAML reads ' #' as a comment, so put it in quotes")
-    return entry
+_LOWER = tidied(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_UPPER = tidied(lambda value: value.strip().upper() if isinstance(value, str) else value)
+_ONE_OR_MANY = tidied(_as_list, type=["string", "array"])
 
-
-_Lower = BeforeValidator(_lower)
-Upper = BeforeValidator(_upper)
-Source = Annotated[str, BeforeValidator(_as_source, json_schema_input_type=str | float | bool)]
-Sources = Annotated[list[Source], BeforeValidator(_as_list, json_schema_input_type=str | list[str | bool])]
-Prose = Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]  # may be left blank
-Moment = Annotated[datetime, BeforeValidator(as_moment, json_schema_input_type=date | datetime)]
-Name = Annotated[str, Field(pattern=r"^\w[\w.:/ -]*$", max_length=200)]
-Notices = Annotated[
-    list[Annotated[str, AfterValidator(_check_notice)]],
-    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+Effect = Annotated[Literal["ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"], _UPPER]
+Moment = Annotated[datetime, tidied(as_moment, anyOf=[{"format": "date"}, {"format": "date-time"}])]
+_Source = Annotated[str, tidied(_as_source, type=["string", "number", "boolean"])]
+_Sources = Annotated[list[_Source], _ONE_OR_MANY]
+_Prose = Annotated[str, tidied(lambda text: "" if text is None else text)]  # may be left blank
+_Name = Annotated[
+    str,
+    matching(r"\w[\w.:/ -]*", "letters, digits and _, and after the first also spaces and . : / -"),
+    checked(lambda name: len(name) <= 200, "expected at most 200 characters", maxLength=200),
+]
+_PolicyId = Annotated[
+    _Name,
+    checked(lambda name: not name.lower().startswith(BUILT_IN), f"the prefix {BUILT_IN!r} is reserved"),
+]
+_CounterName = Annotated[
+    str, matching(rf"{_IDENTIFIER}(\.{_IDENTIFIER})*", "a name such as user.refunded_today")
+]
+_Window = Annotated[
+    str,
+    _LOWER,
+    checked(
+        lambda window: window in ("trace", "session", "day") or DURATION.fullmatch(window),
+        "expected trace, session, day, or a duration such as 90s, 15m, 24h or 7d",
+    ),
+]
+_Timezone = Annotated[
+    str, checked(_is_timezone, "unknown timezone {!r}; use an IANA name such as Asia/Shanghai")
+]
+_OpaRule = Annotated[str, matching(r"(\w+([./]\w+)*)?", "a rule's path, such as treasury/allow")]
+_Notice = Annotated[
+    str,
+    checked(
+        lambda entry: entry.count("(") == entry.count(")"),
+        "it is cut short; YAML reads ' #' as a comment, so put it in quotes",
+    ),
 ]
 
 
-class Form(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+class CounterForm(Form, frozen=True, kw_only=True):
+    """A running total that policies can read."""
+
+    name: Annotated[_CounterName, about("Read as context.<name>.")]
+    description: _Prose = ""
+    stage: Annotated[
+        Literal["action", "usage"],
+        _LOWER,
+        about("Count tool calls, or the model calls that trace.usage() reports."),
+    ] = "action"
+    target: Annotated[_Source, about("Which steps are counted.")] = "true"
+    add: Annotated[_Source, about("The amount that a step adds.")] = "1"
+    per: Annotated[_Sources, about("One total is kept for each value of these expressions.")] = []
+    window: Annotated[_Window, about("trace, session, day, or a rolling duration such as 24h.")]
+    timezone: Annotated[_Timezone, about("Of `window: day`.")] = "UTC"
+    count: Annotated[
+        Literal["attempts", "successes"],
+        _LOWER,
+        about("With `successes`, a call that fails gives its amount back."),
+    ] = "attempts"
 
 
-class CounterForm(Form):
-    name: str = Field(pattern=rf"^{_IDENTIFIER}(\.{_IDENTIFIER})*$", description="Read as context.<name>.")
-    description: Prose = ""
-    stage: Annotated[Literal["action", "usage"], _Lower] = Field(
-        "action", description="Count tool calls, or the model calls that trace.usage() reports."
-    )
-    target: Source = Field("true", description="Which steps are counted.")
-    add: Source = Field("1", description="The amount that a step adds.")
-    per: Sources = Field([], description="One total is kept for each value of these expressions.")
-    window: Annotated[str, _Lower, AfterValidator(_check_window)] = Field(
-        description="trace, session, day, or a rolling duration such as 24h."
-    )
-    timezone: Annotated[str, AfterValidator(_check_timezone)] = Field("UTC", description="Of `window: day`.")
-    count: Annotated[Literal["attempts", "successes"], _Lower] = Field(
-        "attempts", description="With `successes`, a call that fails gives its amount back."
-    )
+class PolicyForm(Form, frozen=True, kw_only=True):
+    """One rule."""
 
+    policy_id: _PolicyId
+    description: Annotated[_Prose, about("Told to the model when the policy blocks a call.")] = ""
+    owner: _Prose = ""
+    rationale: _Prose = ""
+    stage: Annotated[Literal["action", "result", "instruction", "answer"], _LOWER] = "action"
+    mode: Annotated[
+        Literal["inline", "shadow", "audit"],
+        _LOWER,
+        about("Only inline policies block. Audit policies run in the worker."),
+    ] = "inline"
+    target: Annotated[_Source, about("Which steps the policy applies to.")] = "true"
+    conditions: Annotated[_Sources, about("What is true of a good step.")] = []
+    opa: Annotated[_OpaRule, about("An OPA rule that must also be true.")] = ""
+    effect: Effect
+    priority: Annotated[int, between(1, 100), about("The highest wins `combine: priority`.")] = 50
+    effective: Annotated[Moment | None, about("The policy applies from this moment.")] = None
+    expires: Annotated[Moment | None, about("The policy no longer applies from this moment.")] = None
+    on_violation: Annotated[
+        list[_Notice], _ONE_OR_MANY, about("Whom to tell, such as alert_to_slack(#risk).")
+    ] = []
 
-class PolicyForm(Form):
-    policy_id: Annotated[Name, AfterValidator(_check_id)]
-    description: Prose = Field("", description="Told to the model when the policy blocks a call.")
-    owner: Prose = ""
-    rationale: Prose = ""
-    stage: Annotated[Literal["action", "result", "instruction", "answer"], _Lower] = "action"
-    mode: Annotated[Literal["inline", "shadow", "audit"], _Lower] = Field(
-        "inline", description="Only inline policies block. Audit policies run in the worker."
-    )
-    target: Source = Field("true", description="Which steps the policy applies to.")
-    conditions: Sources = Field([], description="What is true of a good step.")
-    opa: str = Field("", pattern=r"^(\w+([./]\w+)*)?$", description="An OPA rule that must also be true.")
-    effect: Annotated[Literal["ALLOW", "DENY", "REQUIRE_APPROVAL", "ALERT"], Upper]
-    priority: int = Field(50, ge=1, le=100, strict=True, description="The highest wins `combine: priority`.")
-    effective: Moment | None = Field(None, description="The policy applies from this moment.")
-    expires: Moment | None = Field(None, description="The policy no longer applies from this moment.")
-    on_violation: Notices = Field([], description="Whom to tell, such as alert_to_slack(#risk).")
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
+    def __post_init__(self) -> None:
         if self.effect == "ALLOW" and self.mode != "inline":
             raise ValueError(f"an ALLOW policy permits nothing in {self.mode} mode")
         if self.effect == "REQUIRE_APPROVAL" and (self.stage != "action" or self.mode == "audit"):
@@ -130,21 +162,24 @@ class PolicyForm(Form):
             raise ValueError("OPA is asked by the Guard, so a policy with `opa` cannot be in audit mode")
         if self.effective and self.expires and self.expires <= self.effective:
             raise ValueError("`expires` must be later than `effective`")
-        return self
 
 
-class SetForm(Form):
+class SetForm(Form, frozen=True, kw_only=True):
     """An execproof policy set."""
 
-    version: Literal[1] = Field(1, description="The version of this file format.")
-    policy_set: Name = Field("default", description="The set's name. Counters belong to it.")
-    description: Prose = ""
-    owner: Prose = ""
-    mode: Annotated[Literal["inline", "shadow"], _Lower] = Field(
-        "inline", description="In shadow mode the whole set blocks nothing and records what it would block."
-    )
-    combine: Annotated[Literal["deny_overrides", "priority", "first_match", "majority"], _Lower] = Field(
-        "deny_overrides", description="How policies that disagree are settled."
-    )
+    version: Annotated[Literal[1], about("The version of this file format.")] = 1
+    policy_set: Annotated[_Name, about("The set's name. Counters belong to it.")] = "default"
+    description: _Prose = ""
+    owner: _Prose = ""
+    mode: Annotated[
+        Literal["inline", "shadow"],
+        _LOWER,
+        about("In shadow mode the whole set blocks nothing and records what it would block."),
+    ] = "inline"
+    combine: Annotated[
+        Literal["deny_overrides", "priority", "first_match", "majority"],
+        _LOWER,
+        about("How policies that disagree are settled."),
+    ] = "deny_overrides"
     counters: list[CounterForm] = []
-    policies: list[PolicyForm] = Field(min_length=1)
+    policies: Annotated[list[PolicyForm], NOT_EMPTY]

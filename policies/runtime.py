@@ -144,18 +144,23 @@ def _finite_double(value: Any) -> Any:
     return to_cel(float(value))
 
 
-class _NoMessages:
-    """An empty descriptor pool: expressions never see protobuf messages."""
-
-    def FindFileByName(self, name: str) -> None:
-        raise KeyError(name)
-
-    FindFileContainingSymbol = FindFileByName
+def _refuse_import(name: str, *details: Any) -> None:
+    raise ModuleNotFoundError(name)
 
 
 def _new_env(variables: dict[str, Any], functions: list[Any], *more: Any) -> Any:
-    extensions = [ext_strings.ExtStrings(), *more]
-    return cel.NewEnv(_NoMessages(), variables=variables, functions=functions, extensions=extensions)
+    """An environment as CEL makes it where protobuf is not installed.
+
+    Otherwise it imports protobuf, which is slow, and lets expressions name whatever messages the agent
+    has loaded. C code imports through its caller's builtins, so this hides protobuf from that call alone.
+    """
+    options = {
+        "variables": variables,
+        "functions": functions,
+        "extensions": [ext_strings.ExtStrings(), *more],
+    }
+    caller = {"__builtins__": {"__import__": _refuse_import}, "NewEnv": cel.NewEnv, "options": options}
+    return eval("NewEnv(**options)", caller)
 
 
 @cache

@@ -2,26 +2,30 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
 import msgspec
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from execproof.policies.counters import duration_of
 from execproof.policies.explain import Explanation, explain
-from execproof.policies.models import DURATION, Form, Moment, Upper
+from execproof.policies.forms import Form, Misfit, checked, read, tidied
+from execproof.policies.models import Effect, Moment, between
 from execproof.policies.rehearsal import Rehearsal
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, USAGE_STAGE, Step
 from execproof.policies.values import Doubt
-from execproof.policies.yamlfile import suggest
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import InputError, suggest
 from execproof.schemas.events import ALERT, ALLOW, DENY, REQUIRE_APPROVAL
 from execproof.schemas.findings import to_micros
 
 _KINDS = ("call", "instruction", "answer", "usage")
 _SEVERITY = (ALLOW, ALERT, REQUIRE_APPROVAL, DENY)
+_FLAGS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "on", "1", "1.0"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "off", "0", "0.0"], False),
+}
 
 
 def _as_data(value: Any) -> Any:
@@ -29,31 +33,47 @@ def _as_data(value: Any) -> Any:
     return msgspec.to_builtins(value, builtin_types=[Decimal])
 
 
-Data = Annotated[dict[str, Any], BeforeValidator(_as_data)]
+def _as_number(value: Any) -> Any:
+    """YAML leaves `1e3` as text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        value = float(value)
+        return int(value) if value.is_integer() else value
+    return value
 
 
-class StepForm(Form):
+def _as_flag(value: Any) -> Any:
+    return _FLAGS.get(str(value).lower(), value)
+
+
+_Data = Annotated[dict[str, Any], tidied(_as_data)]
+_Flag = Annotated[bool, tidied(_as_flag)]
+_Total = Annotated[Decimal, checked(lambda n: n.is_finite() and 0 <= n < 10**18, "expected 0 to 10^18")]
+
+
+class StepForm(Form, frozen=True, kw_only=True):
     call: str | None = None
-    params: Data = Field({})
-    cost: float | None = None
-    result: Annotated[Any, BeforeValidator(_as_data)] = None
-    fails: bool = False
-    approved: bool = False
+    params: _Data = {}
+    cost: Annotated[float | None, tidied(_as_number)] = None
+    result: Annotated[Any, tidied(_as_data)] = msgspec.UNSET
+    fails: _Flag = False
+    approved: _Flag = False
     instruction: str | None = None
     answer: str | None = None
-    usage: Data | None = None
+    usage: _Data | None = None
     # These four hold for the later steps of the case too.
     agent: str | None = None
-    user: Data | None = None
-    context: Data | None = None
+    user: _Data | None = None
+    context: _Data | None = None
     session: str | None = None
     at: Moment | None = None
-    after: str | None = Field(None, pattern=f"^{DURATION.pattern}$")
-    new_trace: bool = False
-    repeat: int = Field(1, ge=1, le=10_000)
-    counters: dict[str, Annotated[Decimal, Field(ge=0, lt=10**18)]] = Field({})
-    opa: dict[str, bool] = Field({})
-    expect: Annotated[Literal["ALLOW", "ALERT", "REQUIRE_APPROVAL", "DENY"] | None, Upper] = None
+    after: Annotated[str, checked(duration_of, "expected a duration such as 90s, 15m, 24h or 7d")] | None = (
+        None
+    )
+    new_trace: _Flag = False
+    repeat: Annotated[int, tidied(_as_number), between(1, 10_000)] = 1
+    counters: dict[str, _Total] = {}
+    opa: dict[str, _Flag] = {}
+    expect: Effect | None = None
     fired: list[str] | None = None
 
     def kinds(self) -> list[str]:
@@ -62,11 +82,9 @@ class StepForm(Form):
     def expects(self) -> bool:
         return self.expect is not None or self.fired is not None
 
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        if len(self.kinds()) != (0 if getattr(self, "steps", None) else 1):
+    def __post_init__(self) -> None:
+        if len(self.kinds()) != 1:
             raise ValueError("a step has exactly one of call, instruction, answer and usage; or give steps")
-        return self
 
 
 class Scenario:
@@ -101,7 +119,7 @@ class Scenario:
         step = self._step(form)
         for name, total in form.counters.items():
             if name not in self._policies.counters:
-                raise InputError(f"unknown counter {name!r}; {suggest(name, list(self._policies.counters))}")
+                raise InputError(f"unknown counter {name!r}; {suggest(name, self._policies.counters)}")
             try:
                 self._engine.set_total(step, name, total)
             except Doubt as doubt:
@@ -115,7 +133,7 @@ class Scenario:
         if form.call is not None:
             self._attempted.add(form.call)
             self._engine.ran(step, "attempted")
-            if "result" in form.model_fields_set:
+            if form.result is not msgspec.UNSET:
                 returned = msgspec.structs.replace(step, stage=RESULT_STAGE, result=form.result)
                 explanations.append(
                     explain(self._policies, self._engine.rehearse(returned, answers={**form.opa}))
@@ -161,10 +179,9 @@ def explain_step(
 ) -> list[Explanation]:
     """Judge one step, given in the keys of StepForm. Raises InputError."""
     try:
-        form = StepForm.model_validate(step)
-    except ValidationError as refusal:
-        first = refusal.errors()[0]
-        raise InputError(f"{'.'.join(map(str, first['loc'])) or 'the step'}: {first['msg']}") from None
+        form = read(StepForm, step)
+    except Misfit as misfit:
+        raise InputError(str(misfit)) from None
     scenario = Scenario(policies, opa)
     scenario.assume(last_instruction, attempted, succeeded)
     return scenario.play(form)

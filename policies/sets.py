@@ -8,11 +8,12 @@ from pathlib import Path
 
 from execproof.policies.counters import Counter
 from execproof.policies.expressions import Compiler, Expression
+from execproof.policies.forms import Location
 from execproof.policies.models import CounterForm, PolicyForm, SetForm
 from execproof.policies.rules import Plan, Policy
 from execproof.policies.semantics import functions_in, own_rules
-from execproof.policies.yamlfile import Document, Location, read_text, suggest
-from execproof.schemas.errors import InputError
+from execproof.policies.yamlfile import Document, read_text
+from execproof.schemas.errors import InputError, suggest
 from execproof.schemas.events import ALLOW, policy_digest
 
 MAX_PLANS = 8192  # stage and tool pairs whose plans are kept
@@ -154,5 +155,5 @@ def load_policies(path: str | os.PathLike[str], name: str | None = None) -> Poli
     if name is None and len(sets) > 1:
         raise InputError(f"{path}: the folder holds several policy sets; name one of {', '.join(sets)}")
     if name is not None and name not in sets:
-        raise InputError(f"{path}: no policy set is named {name!r}; {suggest(name, list(sets))}")
+        raise InputError(f"{path}: no policy set is named {name!r}; {suggest(name, sets)}")
     return sets[name or next(iter(sets))]

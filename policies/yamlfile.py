@@ -1,23 +1,17 @@
-"""Reading a YAML file into a pydantic model, with every refusal naming its line."""
+"""Reading a YAML file into a form, with every refusal naming its line."""
 
-from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
+from execproof.policies.forms import QUOTE_IT, AnyForm, Location, Misfit, read
 from execproof.schemas.errors import InputError
 
 MAX_FILE_BYTES = 4 << 20
 MAX_DEPTH = 32
 MAX_EXPANDED_BYTES = 4 * MAX_FILE_BYTES  # with every alias written out
-
-Location = tuple[str | int, ...]
-Model = TypeVar("Model", bound=BaseModel)
-
-_QUOTE = "put the whole expression in quotes or under `>-`"
 
 
 def read_text(path: Path) -> str:
@@ -29,11 +23,6 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: the file is not UTF-8; save it as UTF-8") from None
-
-
-def suggest(word: str, known: Sequence[str]) -> str:
-    likely = get_close_matches(word.lower(), known, 1)
-    return f"did you mean {likely[0]!r}?" if likely else f"known: {', '.join(known)}"
 
 
 class Document:
@@ -65,28 +54,14 @@ class Document:
     def error(self, location: Location, message: str) -> InputError:
         return InputError(f"{self.place}:{self.line(location)}: {message}")
 
-    def validate(self, model: type[Model]) -> Model:
+    def validate(self, form: type[AnyForm]) -> AnyForm:
         if not isinstance(self.data, dict):
             problem = "the file is empty" if self.data is None else "the file is not a mapping"
-            raise self.error((), f"{problem}; expected the keys {', '.join(model.model_fields)}")
+            raise self.error((), f"{problem}; expected the keys {', '.join(form.__struct_fields__)}")
         try:
-            return model.model_validate(self.data)
-        except ValidationError as refusal:
-            # A misspelt key also makes the right one missing; the misspelling is the cause.
-            first = min(refusal.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        location = first["loc"]
-        key = next((part for part in reversed(location) if isinstance(part, str)), "")
-        if first["type"] == "extra_forbidden":
-            message = f"unknown key {key!r}; {suggest(key, _keys_at(model, location[:-1]))}"
-        elif first["type"] == "missing":
-            message = f"{key!r} is required"
-        elif first["type"] == "string_type" and isinstance(first["input"], dict):
-            message = f"{key}: YAML read ': ' as a mapping; {_QUOTE}"
-        elif first["type"] == "value_error":
-            message = first["msg"].removeprefix("Value error, ")
-        else:
-            message = f"{key}: {first['msg']}"
-        raise self.error(location, message)
+            return read(form, self.data)
+        except Misfit as misfit:
+            raise self.error(misfit.location, str(misfit)) from None
 
     def _read(self, events: Iterator[Any]) -> Any:
         documents = []
@@ -114,7 +89,7 @@ class Document:
                 raise self._refuse(event, f"aliases expand the file past {MAX_EXPANDED_BYTES >> 20} MiB")
             return value
         if event.tag:
-            raise self._refuse(event, f"YAML reads a leading '!' as a tag; {_QUOTE}")
+            raise self._refuse(event, f"YAML reads a leading '!' as a tag; {QUOTE_IT}")
         if len(location) > MAX_DEPTH:
             raise self._refuse(event, f"nesting is limited to {MAX_DEPTH} levels")
         if isinstance(event, yaml.ScalarEvent):
@@ -164,14 +139,3 @@ class Document:
 
 def _line_of(event: Any) -> int:
     return int(event.start_mark.line) + 1
-
-
-def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
-    """The keys that the model allows in the mapping at `location`."""
-    schema = root = model.model_json_schema()
-    for part in location:
-        schema = schema["items"] if isinstance(part, int) else schema["properties"][part]
-        schema = schema.get("anyOf", [schema])[0]
-        if "$ref" in schema:
-            schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
-    return list(schema["properties"])

@@ -1,5 +1,7 @@
 """The three ways in which execproof refuses, each with its exit code."""
 
+from collections.abc import Collection
+
 
 class ExecproofError(Exception):
     """A refusal whose message names the cause, the place and what to do next."""
@@ -21,3 +23,11 @@ class Unavailable(ExecproofError):
     """Something needed is out of reach, so nothing was concluded. Trying again may work."""
 
     exit_code = 3
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    """What to say of a word that is not among the known ones."""
+    from difflib import get_close_matches
+
+    likely = get_close_matches(word.lower(), known, 1)
+    return f"did you mean {likely[0]!r}?" if likely else f"known: {', '.join(known)}"

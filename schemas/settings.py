@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import InputError, suggest
 
 FILE_NAME = "execproof.toml"
 _PATHS = ("home", "policies", "registered_policies")
@@ -78,7 +78,6 @@ def _check(name: str, value: Any, place: str, base: Path) -> Any:
 
 def _read_file(file: Path) -> dict[str, Any]:
     import tomllib
-    from difflib import get_close_matches
 
     try:
         written = tomllib.loads(file.read_text("utf-8-sig"))
@@ -90,8 +89,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     for key, value in written.items():
         name = key.lower()
         if name not in _TYPES:
-            likely = get_close_matches(name.removeprefix("execproof_"), _TYPES, 1)
-            hint = f"did you mean {likely[0]!r}?" if likely else f"known: {', '.join(_TYPES)}"
+            hint = suggest(name.removeprefix("execproof_"), _TYPES)
             raise InputError(f"{file}: unknown setting {key!r}; {hint}")
         if name in values:
             raise InputError(f"{file}: {name!r} is set twice, in different letter case")

@@ -41,12 +41,12 @@ def check(
     import json
 
     from execproof.policies.check import review
+    from execproof.policies.forms import json_schema
     from execproof.policies.models import SetForm
     from execproof.policies.sets import load_all
 
     if schema:
-        dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-        print(json.dumps(dialect | SetForm.model_json_schema(), indent=2))
+        print(json.dumps(json_schema(SetForm), indent=2))
         return
     if not paths:
         raise InputError("name a policy file or folder, or give --schema")

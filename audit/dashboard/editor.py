@@ -139,7 +139,9 @@ def _examine(text: str) -> dict[str, Any]:
             {
                 "rule": rule_of(form).model_dump(),
                 "line": policies.document.line(("policies", index)),
-                **form.model_dump(include={"stage", "mode", "target"}),
+                "stage": form.stage,
+                "mode": form.mode,
+                "target": form.target,
             }
             for index, form in enumerate(policies.form.policies)
         ],

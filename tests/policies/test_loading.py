@@ -6,6 +6,7 @@ import yaml
 from policy_helpers import ALLOW_ALL, EXAMPLES, call, decide, engine_of, text_of
 
 from execproof.policies.engine import Engine
+from execproof.policies.forms import json_schema
 from execproof.policies.models import SetForm
 from execproof.policies.sets import PolicySet, load_all, load_policies, policy_files
 from execproof.policies.state import open_state
@@ -47,6 +48,10 @@ BOMB = "a0: &a0 [xxxxxxxx]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]
         (HEAD + "    conditions:\n      - !attempted\n", 5, "in quotes"),
         (HEAD + "    conditions:\n      - true ? true : false\n", 5, "in quotes"),
         (HEAD + "    on_violation: alert_to_slack( #risk)\n", 4, "comment"),
+        (HEAD + "    priority: true\n", 4, "priority: expected a whole number"),
+        (HEAD + "    owner: 2030\n", 4, "owner: expected text; put it in quotes"),
+        (HEAD + "    on_violation:\n      - a\n      -\n", 6, "on_violation: expected text, but it is blank"),
+        (HEAD + "counters:\n  - {name: é, window: day}\n", 5, "name: expected a name such as"),
         (HEAD + "    priority: 101\n", 4, "100"),
         (HEAD + "    expires: 2030-02-30\n", 4, "not a valid"),
         (HEAD + "    expires: 01/02/2030\n", 4, "2030-01-31"),
@@ -86,6 +91,14 @@ def test_prose_may_be_left_blank():
     assert PolicySet.parse(HEAD + "    description:\n    owner:\n").policies["a"].form.description == ""
 
 
+def test_a_name_may_be_in_any_script():
+    for name in ("退款", "सीमा", "ชื่อ", "a\u200cb", "é 1/b"):
+        assert PolicySet.parse(text_of(ALLOW_ALL, policy_set=name)).name == name
+    for name in ("a\n", "-a", "a²", "a→b", "a\u202e", "a" * 201):
+        with pytest.raises(InputError, match="policy_set: expected"):
+            PolicySet.parse(text_of(ALLOW_ALL, policy_set=name))
+
+
 def test_merge_keys_give_defaults():
     text = "policies:\n  - &base {policy_id: a, effect: DENY}\n  - {<<: *base, policy_id: no}\n"
     assert {name: p.effect for name, p in PolicySet.parse(text).policies.items()} == {
@@ -114,11 +127,12 @@ def test_a_folder_holds_named_sets(tmp_path):
 
 
 def test_the_schema_accepts_the_examples_and_refuses_a_misspelling(shared):
-    schema = SetForm.model_json_schema()
+    schema = json_schema(SetForm)
     for file in [*policy_files(EXAMPLES), *policy_files(shared / "policies")]:
         jsonschema.validate(json.loads(json.dumps(yaml.safe_load(file.read_text()), default=str)), schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({"policies": [ALLOW_ALL | {"condition": []}]}, schema)
+    for wrong in [{"condition": []}, {"priority": 0}, {"effect": "BLOCK"}, {"opa": "a b"}, {"target": []}]:
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate({"policies": [ALLOW_ALL | wrong]}, schema)
 
 
 def test_kafka_needs_an_explicit_store_only_for_state_that_spans_traces(shared, home):
