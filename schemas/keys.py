@@ -3,19 +3,23 @@
 A home has a writer key, which signs runs of events, and where it runs the pipeline a log key, which
 signs log entries and checkpoints. The public halves of its earlier keys, and of other homes' writer
 keys, are kept for ever, so that old evidence stays verifiable.
+
+libsodium does the arithmetic: it verifies in half of OpenSSL's time, and refuses keys of small order,
+under which anyone could sign.
 """
 
 import hmac
 import os
 from base64 import b64decode, b64encode
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
 import msgspec
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.bindings import crypto_sign, crypto_sign_BYTES, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.exceptions import BadSignatureError
 
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.files import write_whole
@@ -33,20 +37,23 @@ class PublicKey:
     """`str()` gives the line that another home enrolls."""
 
     def __init__(self, raw: bytes, until: int | None = None) -> None:
+        if len(raw) != 32:
+            raise ValueError("an Ed25519 public key has 32 bytes")
         self.raw = raw
         self.id = sha256(raw).hexdigest()[:16]
         self.until = until  # once revoked: it counts only for this many entries of the log
-        self._key = Ed25519PublicKey.from_public_bytes(raw)
 
     @classmethod
     def parse(cls, text: str, place: str) -> "PublicKey":
         return cls(_decode(text, _PUBLIC, place))
 
     def verify(self, signature: bytes, message: bytes) -> None:
-        try:
-            self._key.verify(signature, message)
-        except InvalidSignature:
-            raise EvidenceError(f"the signature is not that of key {self.id}") from None
+        # The two go in as one string, so any other length would move bytes from one to the other.
+        if len(signature) == crypto_sign_BYTES:
+            with suppress(BadSignatureError):
+                crypto_sign_open(signature + message, self.raw)
+                return
+        raise EvidenceError(f"the signature is not that of key {self.id}")
 
     def __str__(self) -> str:
         return f"{_PUBLIC} {b64encode(self.raw).decode()}"
@@ -66,10 +73,12 @@ class _OwnKey(PublicKey):
 
 class SigningKey:
     def __init__(self, seed: bytes) -> None:
-        key = Ed25519PrivateKey.from_private_bytes(seed)
-        self.sign = key.sign
-        self.public = PublicKey(key.public_key().public_bytes_raw())
+        public, self._secret = crypto_sign_seed_keypair(seed)
+        self.public = PublicKey(public)
         self.id = self.public.id
+
+    def sign(self, message: bytes) -> bytes:
+        return crypto_sign(message, self._secret)[:crypto_sign_BYTES]
 
 
 class KnownKey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

@@ -2,11 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from shop_site import new_chain, run
 
 from execproof.schemas.entries import Entry, Erasure, Notice
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
-from execproof.schemas.keys import Keyring
+from execproof.schemas.keys import Keyring, PublicKey, SigningKey
 from execproof.streams.log import Sequencer, read_erasures
 
 STEPS = (("start", {}), ("end", ""))
@@ -15,6 +16,23 @@ STEPS = (("start", {}), ("end", ""))
 def acts(site):
     statements = [row.entry.read() for row in site.store.log_rows("1")]
     return [statement.act for statement in statements if isinstance(statement, Notice)]
+
+
+def test_signatures_are_openssls_and_no_byte_moves_between_one_and_its_message():
+    seed, message = bytes(range(32)), b"run"
+    key = SigningKey(seed)
+    signature = key.sign(message)
+    assert signature == Ed25519PrivateKey.from_private_bytes(seed).sign(message)
+    key.public.verify(signature, message)
+    for moved in ((signature + b"r", b"un"), (signature[:-1], signature[-1:] + message), (b"", b"")):
+        with pytest.raises(EvidenceError):
+            key.public.verify(*moved)
+
+
+def test_a_key_of_small_order_vouches_for_nothing():
+    identity = b"\1" + bytes(31)
+    with pytest.raises(EvidenceError):
+        PublicKey(identity).verify(identity + bytes(32), b"anything")
 
 
 def test_rotation_keeps_old_evidence_and_runs_on_their_way(site, home):
