@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from execproof.policies.counters import Counter
 from execproof.policies.expressions import Expression
 from execproof.policies.models import PolicyForm
 from execproof.policies.scope import Scope
+from execproof.policies.step import Step
 from execproof.policies.values import Doubt, Unknown
-from execproof.schemas.events import ALERT, ALLOW
+from execproof.schemas.events import ALERT, ALLOW, DENY
 from execproof.schemas.findings import to_micros
 
 _MAX_JOINED_CHARS = 50_000
@@ -116,6 +119,19 @@ class Plan:
             field.path[:2] == ("action", "params") for part in parts for field in part.fields
         )
         self.all_good, self.unjoined = _join(self.inline)
+
+    def objects_to(self, step: Step) -> bool:
+        """Whether a DENY policy refuses what a result's text says: it would pass as many blanks."""
+        said, blank = Scope(step), Scope(replace(step, result=" " * len(step.result)))
+        for policy, _ in self.inline:
+            if policy.effect != DENY or policy.target.evaluate(said) is False:
+                continue
+            if policy.target.evaluate(blank) is False or any(
+                condition.evaluate(said) is not True and condition.evaluate(blank) is True
+                for condition in policy.conditions
+            ):
+                return True
+        return False
 
     def policies(self) -> list[Policy]:
         """In the order of the file."""

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 Level = Literal["digest", "full", "critical"]
 
+_FLAGS = {"digest": 0, "full": 0, "critical": CRITICAL}
 _IMMUTABLE = frozenset((str, int, float, bool, type(None)))
 
 log = logging.getLogger("execproof")
@@ -46,7 +47,7 @@ class ToolOptions:
     wait: bool = True  # for an approval; else raise ApprovalPending
 
     def __post_init__(self) -> None:
-        if self.record not in ("digest", "full", "critical"):
+        if self.record not in tuple(_FLAGS):
             raise InputError(f"record is 'digest', 'full' or 'critical', not {self.record!r}")
 
 
@@ -122,9 +123,9 @@ class Call:
         verdict, blocked = (decision.verdict, decision.blocked) if decision else (ALLOW, False)
         try:
             content, flags = encode(self.params, self._detail, False, level == "digest")
-            flags |= self.trace.flags | (BLOCKED if blocked else 0) | (CRITICAL if level == "critical" else 0)
-            detail = to_json(self._detail)
-            writer.spool.append(writer.chain, self._now, ACTION, self.tool, verdict, flags, detail, content)
+            flags |= self.trace.flags | _FLAGS[level] | (BLOCKED if blocked else 0)
+            parts = self._now, ACTION, self.tool, verdict, flags, to_json(self._detail), content
+            writer.spool.append(writer.chain, parts)
         except Exception as error:
             if self._engine and decision:
                 self._engine.undo(decision)
@@ -168,6 +169,32 @@ class Call:
             finally:
                 self.release()
 
+    def raised(self, error: BaseException, yielded: Any = None, *, told: bool = False) -> None:
+        """`fail`, for an error that is passed on. Raises `Denied` if its text must not be.
+
+        One that the model is `told` is judged as any result. Others are judged only if a policy objects
+        to their words, since one about the shape or size of the tool's results says nothing of its errors.
+        """
+        try:
+            if isinstance(error, Exception) and not self._ended and self.result_may_be_withheld:
+                text = _describe(error)
+                if told or self._is_objected_to(text):
+                    self.finish(text, failed=True)
+        except Denied as denied:
+            raise denied from None  # a traceback would show what was withheld
+        finally:
+            self.fail(error, yielded)  # unless it has just been finished
+
+    def _is_objected_to(self, text: str) -> bool:
+        with unforked.lock:
+            step = self._result_step(capture(text), self.trace.now(), {})
+            return bool(self._engine and self._engine.policies.plan(RESULT_STAGE, self.tool).objects_to(step))
+
+    def _result_step(self, result: Any, now: int, detail: dict[str, Any]) -> Step:
+        step = self.trace.step(self._writer, RESULT_STAGE, self.tool, now, detail)
+        step.params, step.cost, step.result = self.params, self.step.cost, result
+        return step
+
     def release(self) -> None:
         """End the call with no result, as when it was refused or its result is never seen."""
         if not self._ended:
@@ -182,9 +209,7 @@ class Call:
         detail: dict[str, Any] = {"id": self.id}
         if engine and self._decision:
             if returned and engine.applies(RESULT_STAGE, self.tool):
-                step = trace.step(writer, RESULT_STAGE, self.tool, now, detail)
-                step.params, step.cost, step.result = self.params, self.step.cost, result
-                decision = engine.decide(step, self.id, trace.enforce)
+                decision = engine.decide(self._result_step(result, now, detail), self.id, trace.enforce)
             if record := engine.finished(
                 self.step, self._decision, ok, decision.record if decision else None
             ):
@@ -193,10 +218,8 @@ class Call:
         if writer.spool is trace.spool():  # else the tool forked, and the parent records the result
             # An import withholds nothing, but what it would have withheld is masked all the same.
             content, flags = encode(result, detail, bool(decision and decision.message), level == "digest")
-            flags |= (
-                (BLOCKED if blocked else 0) | (0 if ok else FAILED) | (CRITICAL if level == "critical" else 0)
-            )
-            trace.report(writer, now, OBSERVATION, self.tool, verdict, flags, to_json(detail), content)
+            flags |= trace.flags | _FLAGS[level] | (BLOCKED if blocked else 0) | (0 if ok else FAILED)
+            writer.report((now, OBSERVATION, self.tool, verdict, flags, to_json(detail), content))
         if decision and blocked:
             raise Denied(decision.message, decision.policy_ids, trace.id, ran=True)
 

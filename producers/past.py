@@ -5,11 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from execproof.policies.forking import unforked
 from execproof.producers.call import checked_name
 from execproof.producers.guard import Guard
 from execproof.producers.trace import Trace, new_trace_id
 from execproof.schemas.events import IMPORTED, MAX_TIME, UNTIMED, WHOLE, Event
-from execproof.spool.chain import Chain
+from execproof.spool.chain import Chain, Parts
 
 if TYPE_CHECKING:
     from execproof.policies.engine import Engine
@@ -23,22 +24,12 @@ class _Draft:
         self.lock = threading.RLock()
         self.events: list[Event] = []
 
-    def append(
-        self,
-        chain: Chain,
-        time: int,
-        kind: str,
-        tool: str,
-        verdict: str,
-        flags: int,
-        detail: bytes,
-        content: bytes,
-    ) -> int:
-        self.events.append(chain.extend(time, kind, tool, verdict, flags, detail, content))
+    def append(self, chain: Chain, parts: Parts) -> int:
+        self.events.append(chain.extend(*parts))
         return chain.position - 1
 
-    def defer(self, *event: Any) -> None:
-        self.append(*event)
+    def defer(self, chain: Chain, parts: Parts) -> None:
+        self.append(chain, parts)
 
 
 class PastTrace(Trace):
@@ -77,8 +68,11 @@ class PastTrace(Trace):
             if self._writer:  # calls that never got a result still hold it
                 self._writer.holds = 1
                 self.release(self._writer)
-            with self._recording():
-                self.guard.keep(self.events)
+            try:
+                with unforked.lock:
+                    self.guard.keep(self.events)
+            except OSError as error:
+                raise self._unwritable(error) from error
 
     def _start_detail(self) -> dict[str, Any]:
         return {"source": self.source} | ({"variant": self.variant} if self.variant else {})

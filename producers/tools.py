@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import aclosing, closing, suppress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from execproof.policies.forking import unforked
 from execproof.policies.functions.unread import UNREAD
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from execproof.producers.guard import Guard
 
 Binder = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+_AsyncGenerating = Callable[..., AsyncGenerator[Any, Any]]
 
 
 def binder(function: Callable[..., Any], static: bool = False) -> Binder:
@@ -80,27 +81,15 @@ def guarded(
     bind = binder(function, static)
 
     # Coroutines and generators are decided when they start to run, on the arguments as they are then.
+    def admitted(*args: Any, **kwargs: Any) -> Awaitable[Call]:
+        return guard.abegin(tool, bind(args, kwargs), options=options)
+
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        call = await guard.abegin(tool, bind(args, kwargs), options=options)
-        return await _await(call, lambda: function(*args, **kwargs))
+        return await _await(await admitted(*args, **kwargs), lambda: function(*args, **kwargs))
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        call = guard.begin(tool, bind(args, kwargs), options=options)
-        return (yield from relay(call, lambda: function(*args, **kwargs)))
-
-    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        call = await guard.abegin(tool, bind(args, kwargs), options=options)
-        async with aclosing(arelay(call, lambda: function(*args, **kwargs))) as items:
-            resume: Any = items.asend(None)
-            while True:
-                try:
-                    item = await resume
-                except StopAsyncIteration:
-                    return
-                try:
-                    resume = items.asend((yield item))
-                except Exception as thrown:
-                    resume = items.athrow(thrown)
+        call = guard.admit(tool, bind(args, kwargs), options)
+        return (yield from _relay(call, lambda: function(*args, **kwargs)))
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         call = guard.admit(tool, bind(args, kwargs), options)
@@ -108,7 +97,7 @@ def guarded(
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            call.fail(error)
+            call.raised(error)
             raise
         finally:
             if token:
@@ -123,7 +112,7 @@ def guarded(
     if inspect.iscoroutinefunction(body):
         wrapper = coroutine
     elif inspect.isasyncgenfunction(body):
-        wrapper = async_generator
+        wrapper = _async_relay(admitted, function)
     elif inspect.isgeneratorfunction(body):
         wrapper = generator
     setattr(functools.update_wrapper(wrapper, function), OPTIONS, options)
@@ -151,7 +140,7 @@ async def _await(call: Call, start: Callable[[], Awaitable[Any]]) -> Any:
         with _Inside(call):
             result = await start()
     except BaseException as error:
-        call.fail(error)
+        call.raised(error)
         raise
     if type(result) in _LAZY:
         return _follow(call, result)
@@ -167,7 +156,10 @@ def _follow(call: Call, lazy: Any) -> Any:
 
 
 class _Stream:
-    """What a generator has yielded. Text is joined, so that a number split over chunks is seen whole."""
+    """What a generator has yielded, which ends the call with its `with` block.
+
+    Text is joined, so that a number split over chunks is seen whole.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -175,6 +167,20 @@ class _Stream:
         self.held: list[Any] | None = [] if call.result_may_be_withheld else None
         self._snapshots: list[Any] = []
         self._size = 0
+        self.inside = _Inside(call)
+        self.returned: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        call, items = self._call, self._items()
+        if error is not None and not isinstance(error, GeneratorExit):
+            call.raised(error, items if self.held is None else None)
+            return
+        call.finish(items if self.returned is None else {"yielded": items, "returned": self.returned})
+        if self.held is not None and self._size > MAX_CHARS:
+            raise OverflowError(f"{call.tool} yielded more than a result policy can judge")
 
     def add(self, item: Any) -> bool:
         """False once a held stream is too long to judge."""
@@ -193,78 +199,67 @@ class _Stream:
             return [*items, {UNREAD: f"a stream of over {MAX_CHARS:,} characters"}]
         return "".join(items) if items and all(type(item) is str for item in items) else items
 
-    def fail(self, error: BaseException) -> None:
-        self._call.fail(error, self._items() if self.held is None else None)
 
-    def finish(self, returned: Any = None) -> None:
-        items = self._items()
-        self._call.finish(items if returned is None else {"yielded": items, "returned": returned})
-        if self.held is not None and self._size > MAX_CHARS:
-            raise OverflowError(f"{self._call.tool} yielded more than a result policy can judge")
-
-
-def relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generator[Any, Any, Any]:
+def _relay(call: Call, start: Callable[[], Generator[Any, Any, Any]]) -> Generator[Any, Any, Any]:
     """Run a generator as the body of an admitted call."""
-    stream, inside, returned = _Stream(call), _Inside(call), None
-    try:
-        with closing(start()) as items:
-            resume: Any = items.send
-            value = None
-            while True:
-                with inside:
+    with _Stream(call) as stream, closing(start()) as items:
+        resume: Any = items.send
+        value = None
+        while True:
+            try:
+                with stream.inside:
                     item = resume(value)
-                if not stream.add(item):
-                    break
-                if stream.held is None:
-                    try:
-                        resume, value = items.send, (yield item)
-                    except Exception as thrown:
-                        resume, value = items.throw, thrown
-    except StopIteration as stop:
-        returned = stop.value
-    except GeneratorExit:
-        stream.finish()
-        raise
-    except BaseException as error:
-        stream.fail(error)
-        raise
-    stream.finish(returned)
+            except StopIteration as stop:
+                stream.returned = stop.value
+                break
+            if not stream.add(item):
+                break
+            if stream.held is None:
+                try:
+                    resume, value = items.send, (yield item)
+                except Exception as thrown:
+                    resume, value = items.throw, thrown
     for item in stream.held or ():
         yield item
-    return returned
+    return stream.returned
 
 
-async def arelay(call: Call, start: Callable[[], AsyncGenerator[Any, Any]]) -> AsyncGenerator[Any, Any]:
-    stream, inside = _Stream(call), _Inside(call)
-    try:
-        async with aclosing(start()) as items:
-            resume: Any = items.asend
-            value = None
-            while True:
-                with inside:
-                    item = await resume(value)
-                if not stream.add(item):
-                    break
-                if stream.held is None:
+def _async_relay(admitted: Callable[..., Awaitable[Call]], function: _AsyncGenerating) -> _AsyncGenerating:
+    """`_relay` with awaits. It makes the wrapper itself, since async generators have no `yield from`."""
+
+    async def relay(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        with _Stream(await admitted(*args, **kwargs)) as stream:
+            async with aclosing(function(*args, **kwargs)) as items:
+                resume: Any = items.asend
+                value = None
+                while True:
                     try:
-                        resume, value = items.asend, (yield item)
-                    except Exception as thrown:
-                        resume, value = items.athrow, thrown
-    except StopAsyncIteration:
-        pass
-    except GeneratorExit:
-        stream.finish()
-        raise
-    except BaseException as error:
-        stream.fail(error)
-        raise
-    stream.finish()
-    for item in stream.held or ():
-        yield item
+                        with stream.inside:
+                            item = await resume(value)
+                    except StopAsyncIteration:
+                        break
+                    if not stream.add(item):
+                        break
+                    if stream.held is None:
+                        try:
+                            resume, value = items.asend, (yield item)
+                        except Exception as thrown:
+                            resume, value = items.athrow, thrown
+        for item in stream.held or ():
+            yield item
+
+    return relay
+
+
+def _relay_async_generator(call: Call, start: _AsyncGenerating) -> AsyncGenerator[Any, Any]:
+    async def admitted() -> Call:
+        return call
+
+    return _async_relay(admitted, start)()
 
 
 _LAZY: dict[type, Callable[[Call, Callable[[], Any]], Any]] = {
     CoroutineType: _await,
-    GeneratorType: relay,
-    AsyncGeneratorType: arelay,
+    GeneratorType: _relay,
+    AsyncGeneratorType: _relay_async_generator,
 }

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import re
 import sys
 import time
@@ -20,9 +19,10 @@ from execproof.producers.refusals import Denied
 from execproof.schemas import events
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import BLOCKED, FAILED, UNTIMED, to_json
-from execproof.spool.chain import Chain
+from execproof.spool.chain import Chain, Parts, random16
 
 if TYPE_CHECKING:
+    from execproof.policies.engine import Decision, Engine
     from execproof.producers.guard import Guard
 
 P = ParamSpec("P")
@@ -36,19 +36,9 @@ active: ContextVar["Trace | None"] = ContextVar("execproof.trace", default=None)
 class Spool(Protocol):
     lock: Any
 
-    def append(
-        self,
-        chain: Chain,
-        time: int,
-        kind: str,
-        tool: str,
-        verdict: str,
-        flags: int,
-        detail: bytes,
-        content: bytes,
-    ) -> int: ...
+    def append(self, chain: Chain, parts: Parts) -> int: ...
 
-    def defer(self, *event: Any) -> None: ...
+    def defer(self, chain: Chain, parts: Parts) -> None: ...
 
 
 class Writer:
@@ -63,6 +53,13 @@ class Writer:
         self.succeeded: set[str] = set()
         self.ids = map(f"{chain.writer.hex()}.{{}}".format, itertools.count(1))
 
+    def report(self, parts: Parts) -> None:
+        """Record what has already happened. If the disk refuses, it is kept and written later."""
+        try:
+            self.spool.append(self.chain, parts)
+        except OSError:
+            self.spool.defer(self.chain, parts)
+
 
 def new_trace_id(given: str | None = None) -> str:
     """The given id or `traceparent`; else the active OpenTelemetry trace's; else a random one."""
@@ -75,7 +72,18 @@ def new_trace_id(given: str | None = None) -> str:
         span = current_span().get_span_context()
         if span.is_valid:
             return f"{span.trace_id:032x}"
-    return os.urandom(16).hex()
+    return random16().hex()
+
+
+def _context(user: Mapping[str, Any] | str | None, context: Mapping[str, Any] | None) -> dict[str, Any]:
+    with unforked.lock:
+        merged: dict[str, Any] = capture(dict(context)) if context else {}
+        found = capture(user)
+    if user is not None:
+        merged["user"] = found if type(found) is dict else {"id": found}
+    elif merged.get("user") is None:  # the record cannot tell a null user from none
+        merged.pop("user", None)
+    return merged
 
 
 class Trace:
@@ -98,13 +106,7 @@ class Trace:
             raise InputError(f"a trace's context is a mapping, not {type(context).__name__}")
         self.guard, self.id, self.agent = guard, trace_id, agent
         self.session: str | None = None if session is None else capture(str(session))
-        with unforked.lock:
-            self.context: dict[str, Any] = capture(dict(context)) if context else {}
-            found = capture(user)
-        if user is not None:
-            self.context["user"] = found if type(found) is dict else {"id": found}
-        elif self.context.get("user") is None:  # the record cannot tell a null user from none
-            self.context.pop("user", None)
+        self.context: dict[str, Any] = _context(user, context) if context or user is not None else {}
         self._writer: Writer | None = None
         self._opened: list[Writer] = []
         self._tokens: list[Token[Trace | None]] = []
@@ -132,8 +134,11 @@ class Trace:
 
     def open(self) -> Self:
         """With `close`, for callers that cannot use a `with` block. It does not make the trace active."""
-        with self._recording():
-            self._opened.append(self.hold())
+        try:
+            with unforked.lock:
+                self._opened.append(self.hold())
+        except OSError as error:
+            raise self._unwritable(error) from error
         return self
 
     def close(self, failed: bool = False) -> None:
@@ -191,29 +196,36 @@ class Trace:
 
     def note(self, kind: str, value: Any, detail: dict[str, Any] | None = None) -> None:
         """Record a step other than a call, and decide it if policies have a stage of that name."""
-        with self._recording():
-            snapshot, detail = capture(value), dict(detail or ())
-            engine, decision = self.guard.engine(), None
-            writer = self.hold()
-            try:
-                now = self.now()
-                if engine and engine.applies(kind):
-                    step = self.step(writer, kind, "", now, detail)
-                    setattr(step, "usage" if kind == USAGE_STAGE else "text", snapshot)
-                    self.guard.announce(engine)
-                    decision = engine.decide(step, next(writer.ids), self.enforce)
-                    detail["policy"] = decision.record
-                verdict, blocked = (decision.verdict, decision.blocked) if decision else ("", False)
-                content, flags = encode(snapshot, detail, personal=blocked)
-                flags |= self.flags | (BLOCKED if blocked else 0)
-                encoded = to_json(detail) if detail else b""
-                position = writer.spool.append(writer.chain, now, kind, "", verdict, flags, encoded, content)
-                if kind == events.INSTRUCTION and not blocked:
-                    self._instruction = writer, position, snapshot
-            finally:
-                self.release(writer)
-        if decision and blocked:
+        try:
+            with unforked.lock:
+                snapshot, engine, writer = capture(value), self.guard.engine(), self.hold()
+                try:
+                    decision = self._note(writer, engine, kind, snapshot, dict(detail or ()))
+                finally:
+                    self.release(writer)
+        except OSError as error:
+            raise self._unwritable(error) from error
+        if decision and decision.blocked:
             raise Denied(decision.message, decision.policy_ids, self.id)
+
+    def _note(
+        self, writer: Writer, engine: "Engine | None", kind: str, snapshot: Any, detail: dict[str, Any]
+    ) -> "Decision | None":
+        now, decision = self.now(), None
+        if engine and engine.applies(kind):
+            step = self.step(writer, kind, "", now, detail)
+            setattr(step, "usage" if kind == USAGE_STAGE else "text", snapshot)
+            self.guard.announce(engine)
+            decision = engine.decide(step, next(writer.ids), self.enforce)
+            detail["policy"] = decision.record
+        verdict, blocked = (decision.verdict, decision.blocked) if decision else ("", False)
+        content, flags = encode(snapshot, detail, personal=blocked)
+        flags |= self.flags | (BLOCKED if blocked else 0)
+        parts = now, kind, "", verdict, flags, to_json(detail) if detail else b"", content
+        position = writer.spool.append(writer.chain, parts)
+        if kind == events.INSTRUCTION and not blocked:
+            self._instruction = writer, position, snapshot
+        return decision
 
     # The rest serves `Call` and `Guard`.
 
@@ -263,25 +275,8 @@ class Trace:
                 writer.holds -= 1
                 if not writer.holds:
                     self._writer = None
-                    self.report(writer, self.now(), events.END, "", "", FAILED if failed else 0, b"", b"")
-
-    def report(
-        self,
-        writer: Writer,
-        now: int,
-        kind: str,
-        tool: str,
-        verdict: str,
-        flags: int,
-        detail: bytes,
-        content: bytes,
-    ) -> None:
-        """Record what has already happened. If the disk refuses, it is kept and written later."""
-        event = writer.chain, now, kind, tool, verdict, flags | self.flags, detail, content
-        try:
-            writer.spool.append(*event)
-        except OSError:
-            writer.spool.defer(*event)
+                    flags = self.flags | (FAILED if failed else 0)
+                    writer.report((self.now(), events.END, "", "", flags, b"", b""))
 
     def _start(self, spool: Spool) -> Writer:
         writer = Writer(spool, Chain(bytes.fromhex(self.id), self.agent))
@@ -291,16 +286,11 @@ class Trace:
             declared = {"user": context.pop("user", None), "session": self.session, "context": context}
             content, flags = encode(declared, detail)
         encoded = to_json(detail) if detail else b""
-        spool.append(writer.chain, self.now(), events.START, "", "", flags | self.flags, encoded, content)
+        spool.append(writer.chain, (self.now(), events.START, "", "", flags | self.flags, encoded, content))
         return writer
 
     def _start_detail(self) -> dict[str, Any]:
         return {}
 
-    @contextmanager
-    def _recording(self) -> Iterator[None]:
-        try:
-            with unforked.lock:
-                yield
-        except OSError as error:
-            raise Unavailable(f"cannot write to the spool in {self.guard.settings.home}: {error}") from error
+    def _unwritable(self, error: OSError) -> Unavailable:
+        return Unavailable(f"cannot write to the spool in {self.guard.settings.home}: {error}")

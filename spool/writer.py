@@ -14,7 +14,7 @@ from execproof.schemas.events import CRITICAL, Event, Run
 from execproof.schemas.files import private_folder, sync_folder
 from execproof.schemas.keys import SigningKey
 from execproof.spool import frames
-from execproof.spool.chain import Chain, sign_runs
+from execproof.spool.chain import Chain, Parts, sign_runs
 
 SEGMENT_BYTES = 16 << 20
 
@@ -35,19 +35,9 @@ class SpoolWriter:
         self._last_stamp = 0
         self._unsigned: list[Event] = []
         self._preamble: list[Run] = []
-        self._deferred: deque[Any] = deque()
+        self._deferred: deque[tuple[Chain, Parts]] = deque()
 
-    def append(
-        self,
-        chain: Chain,
-        time: int,
-        kind: str,
-        tool: str,
-        verdict: str,
-        flags: int,
-        detail: bytes,
-        content: bytes,
-    ) -> int:
+    def append(self, chain: Chain, parts: Parts) -> int:
         """Return the event's position. If it raises, the chain and the file are as before."""
         with self.lock:
             if self._appending:  # a finalizer or signal handler has interrupted this very method
@@ -63,8 +53,8 @@ class SpoolWriter:
             try:
                 self._appending = True
                 before = chain.head, chain.position, self._size, len(self._unsigned)
-                event = chain.extend(time, kind, tool, verdict, flags, detail, content)
-                self._write(frames.frame(frames.EVENT, event), flags & CRITICAL)
+                event = chain.extend(*parts)
+                self._write(frames.frame(frames.EVENT, event), event.flags & CRITICAL)
                 self._unsigned.append(event)
             except BaseException:
                 if before:
@@ -76,9 +66,9 @@ class SpoolWriter:
                 self._appending = False
         return event.position
 
-    def defer(self, *event: Any) -> None:
+    def defer(self, chain: Chain, parts: Parts) -> None:
         """Keep the arguments of a failed `append` that reports what has already happened, to try again."""
-        self._deferred.append(event)
+        self._deferred.append((chain, parts))
         self._on_first_unsigned()
 
     def _write_deferred(self) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import socket
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -13,11 +14,13 @@ from importlib.resources import files
 
 import pytest
 from evidence import rows
+from policy_helpers import ALLOW_ALL, Evidence, deny_unless, guard_of
 from pydantic import BaseModel
 
 from execproof import Denied, Guard, InputError
 
 SHOP = files("execproof") / "demo_policies.yaml"
+EMAIL = "customer@example.com"
 CALLS = "SELECT kind, verdict, params, result FROM events WHERE tool != '' ORDER BY seq"
 
 
@@ -165,6 +168,55 @@ def test_an_error_reaches_the_caller_and_the_evidence(recorder):
     assert rows("SELECT failed, result FROM events WHERE kind = 'observation'", recorder) == [
         (True, "KeyError: 'no such order'")
     ]
+
+
+@pytest.mark.parametrize("kind", ["function", "coroutine", "generator", "async generator"])
+def test_an_error_is_withheld_only_for_what_it_says(home, kind):
+    conditions = ["size(pii(result)) == 0", "size(result) <= 5", "has(result.rows)", "result.status == 'ok'"]
+    guard = guard_of(ALLOW_ALL, deny_unless(*conditions, stage="result"))
+
+    def function(error):
+        raise error
+
+    async def coroutine(error):
+        raise error
+
+    def generator(error):
+        yield function(error)
+
+    async def async_generator(error):
+        yield function(error)
+
+    async def collect(error):
+        return [item async for item in guard.tool(lambda: async_generator(error))()]
+
+    run = {
+        "function": lambda error: guard.tool(lambda: function(error))(),
+        "coroutine": lambda error: asyncio.run(guard.tool(lambda: coroutine(error))()),
+        "generator": lambda error: list(guard.tool(lambda: generator(error))()),
+        "async generator": lambda error: asyncio.run(collect(error)),
+    }[kind]
+    harmless, private = LookupError("no such customer"), LookupError(f"duplicate key {EMAIL}")
+    with guard.trace() as trace:
+        with pytest.raises(LookupError) as passed:
+            run(harmless)
+        with pytest.raises(Denied) as withheld:
+            run(private)
+    assert (passed.value, withheld.value.ran) == (harmless, True)
+    assert EMAIL not in "".join(traceback.format_exception(withheld.value))
+    evidence = Evidence(guard)
+    recorded = [event.value() for event in evidence.events(trace, "observation")]
+    assert recorded == ["LookupError: no such customer", "LookupError: duplicate key [masked email]"]
+    assert evidence.findings() == [("rule", True)]
+
+
+def test_a_target_alone_can_object_to_an_error(home):
+    guard = guard_of(ALLOW_ALL, deny_unless(stage="result", target="result.contains('salary')"))
+    number = guard.tool(lambda text: int(text), name="number")
+    with pytest.raises(ValueError, match="age"):
+        number("age")
+    with pytest.raises(Denied):
+        number("salary")
 
 
 def test_generators_stay_lazy_and_two_way(recorder):

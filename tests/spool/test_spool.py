@@ -26,7 +26,7 @@ def spool(tmp_path):
 
 def write(spool, chain, *texts):
     for text in texts:
-        spool.append(chain, 1, "thought", "", "", 0, b"", text.encode())
+        spool.append(chain, (1, "thought", "", "", 0, b"", text.encode()))
 
 
 def drain(folder, done=True):
@@ -151,7 +151,8 @@ def test_a_newer_format_is_refused_and_kept(tmp_path):
 
 
 def test_a_record_verifies_alone_and_no_byte_of_it_can_change(spool, tmp_path):
-    spool.append(Chain(b"1" * 16, "agent"), 7, "action", "refund", "ALLOW", 4, b'{"id":"1"}', b'{"amount":9}')
+    parts = 7, "action", "refund", "ALLOW", 4, b'{"id":"1"}', b'{"amount":9}'
+    spool.append(Chain(b"1" * 16, "agent"), parts)
     spool.sign()
     record = encode_run(drain(tmp_path)[0][0])
     assert len(check_run(decode_run(record), KEYS)) == 1
