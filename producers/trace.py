@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 import sys
 import time
@@ -19,7 +20,7 @@ from execproof.producers.refusals import Denied
 from execproof.schemas import events
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import BLOCKED, FAILED, UNTIMED, to_json
-from execproof.spool.chain import Chain, Parts, random16
+from execproof.spool.chain import Chain, Parts
 
 if TYPE_CHECKING:
     from execproof.policies.engine import Decision, Engine
@@ -72,7 +73,7 @@ def new_trace_id(given: str | None = None) -> str:
         span = current_span().get_span_context()
         if span.is_valid:
             return f"{span.trace_id:032x}"
-    return random16().hex()
+    return os.urandom(16).hex()
 
 
 def _context(user: Mapping[str, Any] | str | None, context: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -21,18 +21,18 @@ _HEADER_BYTES = 96  # about what an event weighs in a record, beside its body an
 # An event before it has its place: time, kind, tool, verdict, flags, detail and content.
 Parts = tuple[int, str, str, str, int, bytes, bytes]
 
-_RANDOM_BLOCK = Struct(f"{SALT_BYTES}s" * 256)
-_unused: list[bytes] = []
-register_at_fork(after_in_child=_unused.clear)
+_SALT_BLOCK = Struct(f"{SALT_BYTES}s" * 256)
+_salts: list[bytes] = []
+register_at_fork(after_in_child=_salts.clear)
 
 
-def random16() -> bytes:
-    """For a salt or an id. They are drawn in blocks, to spare each a system call."""
+def _salt() -> bytes:
+    """Drawn in blocks, to spare each event a system call. Ids are not: a cloned machine would repeat them."""
     try:
-        return _unused.pop()
+        return _salts.pop()
     except IndexError:
-        _unused.extend(_RANDOM_BLOCK.unpack(urandom(_RANDOM_BLOCK.size)))
-        return random16()
+        _salts.extend(_SALT_BLOCK.unpack(urandom(_SALT_BLOCK.size)))
+        return _salt()
 
 
 class Chain:
@@ -41,7 +41,7 @@ class Chain:
     def __init__(self, trace_id: bytes, agent: str) -> None:
         self.trace_id = trace_id
         self.agent = agent
-        self.writer = random16()[:8]
+        self.writer = urandom(8)
         self.position = 0
         self.head = NO_HASH
 
@@ -50,7 +50,7 @@ class Chain:
     ) -> Event:
         event = Event(
             self.trace_id, self.writer, self.position, time, kind, self.agent, tool, verdict, flags,
-            random16(), detail, content,
+            _salt(), detail, content,
         )  # fmt: skip
         self.head = link(event, self.head)
         self.position += 1
