@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from execproof.schemas.reader import Reader
 
 PATIENCE_SECONDS = 5
-LATE_SECONDS = 300
 LOW_DISK_BYTES = 1 << 30
 
 
@@ -34,6 +33,7 @@ def check_all(settings: Settings) -> list[Check]:
         "kafka": _kafka,
         "schema registry": _registry,
         "store": _store,
+        "retention": _retention,
         "state": _state,
         "anchors": _anchors,
     }
@@ -73,28 +73,16 @@ def _kafka(settings: Settings) -> Iterator[Check]:
     with Reader(settings, PATIENCE_SECONDS) as reader:
         reader.extents("events")
         yield Check("kafka", "ok", f"{cluster} ({cluster.protocol})")
-        yield _shipping(settings)
         # An agent's host has no store, and its account need not see the workers' group.
         with nullcontext() if settings.clickhouse else suppress(Unavailable):
             yield from _group(settings, reader)
 
 
-def _shipping(settings: Settings) -> Check:
-    from execproof.producers.backpressure import HELD
-    from execproof.schemas.group import Group
-
-    try:
-        held = Group(settings, PATIENCE_SECONDS).is_behind()
-    except Unavailable as error:
-        return Check("shipping", "warning", f"cannot follow the workers' lag: {error}", {"held": None})
-    detail = f"agents hold events in their spools: {HELD}" if held else "agents send events as they come"
-    return Check("shipping", "warning" if held else "ok", detail, {"held": held})
-
-
 def _group(settings: Settings, reader: "Reader") -> Iterator[Check]:
-    from execproof.schemas.group import Group
+    from execproof.schemas.admin import Admin
+    from execproof.schemas.kafka import Cluster
 
-    workers = Group(settings, PATIENCE_SECONDS).members()
+    workers = Admin(settings, PATIENCE_SECONDS).members()
     detail = "the cluster cannot say how many run" if workers is None else f"{workers} running"
     yield Check("workers", "warning" if workers == 0 else "ok", detail, {"count": workers})
     events, seals = _uncommitted(reader, "events"), _uncommitted(reader, "seals")
@@ -103,7 +91,8 @@ def _group(settings: Settings, reader: "Reader") -> Iterator[Check]:
     age = round(max((time.time() - first.timestamp / 1000 for first in firsts), default=0))
     detail = f"{counts['events']:,} records of events and {counts['seals']:,} log entries wait"
     detail += f"; the oldest came {_ago(age)}" if firsts else ""
-    yield Check("lag", "warning" if age > LATE_SECONDS else "ok", detail, counts | {"age_seconds": age})
+    late = age > Cluster.of(settings).options.max_lag_seconds
+    yield Check("lag", "warning" if late else "ok", detail, counts | {"age_seconds": age})
 
 
 def _uncommitted(reader: "Reader", name: str) -> list[range]:
@@ -145,6 +134,24 @@ def _store(settings: Settings) -> Iterator[Check]:
     if faults or settings.channels:
         detail = "; ".join(faults) or ", ".join(settings.channels)
         yield Check("channels", "warning" if faults else "ok", detail, {"faults": faults})
+
+
+def _retention(settings: Settings) -> Iterator[Check]:
+    """As the workers found it, since it depends on their rights and not on this account's."""
+    if not (settings.kafka and settings.clickhouse):
+        return
+    from execproof.schemas.admin import Admin
+    from execproof.streams.access import StoreAccess
+    from execproof.streams.progress import Progress
+    from execproof.streams.pruner import LOOK_SECONDS
+
+    # Other lines say so if Kafka or the store is down.
+    with suppress(Unavailable), StoreAccess.shared(settings) as access, access.use() as store:
+        if note := Progress(store, Admin(settings, PATIENCE_SECONDS)).latest():
+            age = round(time.time() - note.time / 1e6)
+            detail = note.trouble or "only the workers delete events from Kafka, once stored"
+            state: Any = "warning" if note.trouble or age > 2 * LOOK_SECONDS else "ok"
+            yield Check("retention", state, f"{detail}; checked {_ago(age)}", {"age_seconds": age})
 
 
 def _state(settings: Settings) -> Iterator[Check]:

@@ -1,7 +1,7 @@
 """Moving a home's spool to Kafka from a background thread, whichever process wrote it.
 
-Nothing leaves the spool until Kafka has it. While Kafka is away or the workers are far behind, the spool
-is not even read, so an outage costs the agent one connection attempt every few seconds.
+Nothing leaves the spool until Kafka has it. While Kafka is away the spool is not even read, so an outage
+costs the agent one connection attempt every few seconds.
 """
 
 import ctypes
@@ -14,8 +14,7 @@ from contextlib import closing
 from typing import Any
 from weakref import WeakSet
 
-from execproof.producers.backpressure import HELD, Backpressure
-from execproof.schemas.errors import ExecproofError, Unavailable
+from execproof.schemas.errors import ExecproofError
 from execproof.schemas.keys import SigningKey
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.settings import Settings
@@ -26,24 +25,14 @@ LONGEST_BACKOFF_SECONDS = 10
 EXIT_SECONDS = 10
 FIRST_CONTACT_SECONDS = 2  # the wait at exit for a Kafka that has not been answering
 _TURN_SECONDS = 0.25
-_LAG_ANSWER_SECONDS = 0.25  # the most that asking about the workers adds to a pass, or to an exit
 
 _logger = logging.getLogger(__name__)
 _shippers: "WeakSet[Shipper]" = WeakSet()
 
 
-def ship_spool(
-    reader: SpoolReader,
-    publisher: Publisher,
-    progress: Callable[[int], object] = int,
-    backpressure: Backpressure | None = None,
-) -> bool:
+def ship_spool(reader: SpoolReader, publisher: Publisher, progress: Callable[[int], object] = int) -> bool:
     """One pass, telling `progress` of events shipped. False if another process kept the turn to read."""
-    if backpressure:
-        backpressure.ask()  # it is answered while the publisher connects
     publisher.connect("events")
-    if backpressure and backpressure.holds() and reader.backlog():
-        raise Unavailable(f"{HELD}; see `execproof status`")
     began, had_turn = time.monotonic(), False
     batches: Any = reader.batches(wait=_TURN_SECONDS)
     with closing(batches):
@@ -68,7 +57,6 @@ class Shipper:
     def _reset(self) -> None:
         self.error: Exception | None = None
         self._publisher = Publisher(self._settings)
-        self._backpressure = Backpressure(self._settings, _LAG_ANSWER_SECONDS)
         self._thread: threading.Thread | None = None
         self._changed = threading.Condition()
         self._woken = self._closed = False
@@ -114,8 +102,7 @@ class Shipper:
         pause = 0.0
         while self._begin_pass(pause):
             try:
-                finished = ship_spool(self._reader, self._publisher, backpressure=self._backpressure)
-                error = None
+                finished, error = ship_spool(self._reader, self._publisher), None
             except Exception as caught:  # the thread must outlive any fault, or the spool would only grow
                 finished, error = False, caught.with_traceback(None)
             pause = min(2 * pause + 0.25, LONGEST_BACKOFF_SECONDS) if error else 0

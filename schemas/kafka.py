@@ -36,7 +36,7 @@ class Options(BaseModel):
     replication: int | None = Field(None, ge=1)
     retention_days: float = Field(7, gt=0, le=36500)
     session_seconds: float = Field(15, ge=1, le=300)
-    max_lag_seconds: float = Field(900, ge=1, le=1e9)
+    max_lag_seconds: float = Field(300, ge=1, le=1e9)
 
 
 class Cluster:
@@ -72,6 +72,10 @@ class Cluster:
 
     def __str__(self) -> str:
         return ",".join(self.servers)
+
+    @property
+    def retention_ms(self) -> int:
+        return int(self.options.retention_days * 86_400_000)
 
     @property
     def protocol(self) -> str:

@@ -27,7 +27,9 @@ from execproof.schemas.settings import Settings
 from execproof.schemas.topics import MAX_RECORD_BYTES, PATIENCE_SECONDS, Connection, ensure_topics
 
 CHUNKS_HEADER = "execproof.chunks.v1"
+CHUNKS_WAIT_SECONDS = 5400  # for the record that lists them; more than the slowest send that succeeds
 DAMAGED_KEY = "damaged:"
+FILLER_KEY = "execproof.filler.v1"
 MAX_VALUE_BYTES = 2 * MAX_CONTENT_BYTES
 _ANY_PARTITION = -1
 
@@ -45,7 +47,7 @@ class Manifest(msgspec.Struct, forbid_unknown_fields=True):
 
 class Outgoing(NamedTuple):
     key: str | None
-    value: bytes
+    value: bytes | None
     partition: int = _ANY_PARTITION
 
 
@@ -69,6 +71,10 @@ class Publisher:
     def damage(self, damaged: Iterable[Rejection]) -> None:
         """Bytes from a damaged spool go to the workers, which keep them as rejections."""
         self.send("events", (Outgoing(DAMAGED_KEY + each.origin, each.record) for each in damaged))
+
+    def fillers(self, name: str, partitions: Iterable[int]) -> None:
+        """Records that mean nothing."""
+        self.send(name, (Outgoing(FILLER_KEY, None, partition) for partition in partitions))
 
     def runs(self, runs: Iterable[Run]) -> None:
         """A policy's text goes to every partition, so that it is ahead of each event decided under it."""
@@ -95,11 +101,17 @@ class Publisher:
             for key, value, partition in records:
                 if producer is None:
                     producer = self._ready(name)
-                if len(value) <= MAX_RECORD_BYTES:
+                if value is None or len(value) <= MAX_RECORD_BYTES:
                     self._produce(producer, topic, value, key, partition)
-                else:
-                    headers = {CHUNKS_HEADER: to_json(self._send_chunks(value))}
-                    self._produce(producer, topic, None, key, partition, headers=headers)
+                    continue
+                began = time.time()  # unlike the monotonic clock, it runs while the host sleeps
+                headers = {CHUNKS_HEADER: to_json(self._send_chunks(value))}
+                self._produce(producer, topic, None, key, partition, headers=headers)
+                self._drain(producer)
+                if time.time() > began + CHUNKS_WAIT_SECONDS:
+                    raise self._connection.unavailable(
+                        "a large record took so long that its chunks may be gone"
+                    )
             if producer is not None:
                 self._drain(producer)
 

@@ -6,14 +6,17 @@ from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
 import msgspec
-from confluent_kafka import Consumer, KafkaError, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
+from execproof.schemas.admin import Admin, next_offsets
 from execproof.schemas.errors import InputError
-from execproof.schemas.group import Group, next_offsets
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.publisher import CHUNKS_HEADER, MAX_VALUE_BYTES, Manifest
 from execproof.schemas.settings import Settings
 from execproof.schemas.topics import PATIENCE_SECONDS, Connection, worker_group
+
+# What a broker says in the moments after a topic is made, or after a partition has moved.
+_NEW_LEADER = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)
 
 
 class Record(NamedTuple):
@@ -71,8 +74,17 @@ class Reader:
         with self._connection.translated():
             client = self._client()
             count = self._connection.partitions(client, topic, self._patience)
-            places = (TopicPartition(topic, partition) for partition in range(count))
-            return [range(*client.get_watermark_offsets(place, self._patience)) for place in places]
+            return [self._extent(client, TopicPartition(topic, partition)) for partition in range(count)]
+
+    def _extent(self, client: Consumer, place: TopicPartition) -> range:
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return range(*client.get_watermark_offsets(place, self._patience))
+            except KafkaException as error:
+                if error.args[0].code() not in _NEW_LEADER or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
 
     def committed(self, name: str, partitions: int) -> list[int]:
         """For each partition, the next offset that the workers will read; 0 if they have not begun."""
@@ -80,7 +92,7 @@ class Reader:
         with self._connection.translated():
             found = self._client().committed(places, self._patience)
         marked = any(place.metadata for place in found)
-        return next_offsets(found, Group(self._settings, self._patience).topic_id(name) if marked else "")
+        return next_offsets(found, Admin(self._settings, self._patience).topic_id(name) if marked else "")
 
     def read(self, name: str, partition: int, offsets: range) -> Iterator[list[Record]]:
         """Batches of the records that are held in that range."""

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
-from confluent_kafka.admin import AdminClient, ClusterMetadata, ConfigResource  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
-from execproof.schemas.errors import InputError, Unavailable
+from execproof.schemas.errors import Unavailable
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.settings import Settings
 
@@ -17,29 +17,32 @@ TOPICS = ("events", "chunks", "seals", "violations", "rejected")
 MAX_RECORD_BYTES = 1_000_000
 PATIENCE_SECONDS = 30
 _DAY_MS = 86_400_000
-_LOG_CONFIG = {
-    "cleanup.policy": "delete",
-    "retention.ms": "-1",
-    "retention.bytes": "-1",
-    "message.timestamp.type": "LogAppendTime",
-}
+KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+LOG_CONFIG = KEPT | {"message.timestamp.type": "LogAppendTime"}
+_COMMON_CONFIG = LOG_CONFIG | {"max.message.bytes": "1048588", "unclean.leader.election.enable": "false"}
+_REFUSALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
 
 
 def worker_group(settings: Settings) -> str:
     return settings.topic("workers")
 
 
+def expiring_config(cluster: Cluster) -> dict[str, str]:
+    """Kafka deletes whole segments, so a quiet topic needs short ones for its retention to hold."""
+    retention = cluster.retention_ms
+    return _COMMON_CONFIG | {"retention.ms": str(retention), "segment.ms": str(min(retention, _DAY_MS))}
+
+
 def topic_config(cluster: Cluster, name: str, replication: int) -> dict[str, str]:
-    config = _LOG_CONFIG | {
-        "max.message.bytes": "1048588",
-        "min.insync.replicas": "2" if replication >= 3 else "1",
-        "unclean.leader.election.enable": "false",
-    }
-    if name != "seals":
-        # Kafka deletes whole segments, so a quiet topic needs short ones for its retention to hold.
-        retention = int(cluster.options.retention_days * _DAY_MS)
-        config |= {"retention.ms": str(retention), "segment.ms": str(min(retention, _DAY_MS))}
-    return config
+    config = _COMMON_CONFIG if name == "seals" else expiring_config(cluster)
+    if name in ("events", "chunks"):  # workers delete these, once they are stored
+        config |= KEPT
+    return config | {"min.insync.replicas": "2" if replication >= 3 else "1"}
+
+
+def how_to_set(topic: str, config: dict[str, str]) -> str:
+    changes = ",".join(map("=".join, config.items()))
+    return f"run kafka-configs.sh --alter --topic {topic} --add-config {changes}"
 
 
 class Connection:
@@ -68,11 +71,15 @@ class Connection:
             raise self.unavailable()
 
     @contextmanager
-    def translated(self) -> Iterator[None]:
+    def translated(self, needed: str = "") -> Iterator[None]:
+        """`needed` is the right to name if Kafka refuses."""
         try:
             yield
         except KafkaException as error:
-            raise self.unavailable(error.args[0].str()) from None
+            refused = needed and error.args[0].code() in _REFUSALS
+            raise self.unavailable(
+                f"this account lacks {needed}" if refused else error.args[0].str()
+            ) from None
 
     def metadata(self, client: Any, topic: str, patience: float = PATIENCE_SECONDS) -> ClusterMetadata:
         """Waits in growing steps, because only between them can the client report a refusal."""
@@ -136,24 +143,3 @@ def _create(connection: Connection, admin: AdminClient, settings: Settings, name
         failure: Any = creation.exception()
         if failure and failure.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
             raise connection.unavailable(f"cannot create topic {topic}: {failure.args[0].str()}")
-
-
-def check_seals_topic(settings: Settings) -> None:
-    """Refuse a seals topic, made by someone else, that would forget or misdate entries of the log."""
-    connection, topic = Connection(Cluster.of(settings)), settings.topic("seals")
-    with connection.translated():
-        admin = AdminClient(connection.config())
-        if is_mock(connection.metadata(admin, topic)):
-            return
-        resource = ConfigResource("topic", topic)
-        found = admin.describe_configs([resource], request_timeout=PATIENCE_SECONDS)[resource].result()
-    wrong = [
-        f"{name}={value}"
-        for name, value in _LOG_CONFIG.items()
-        if name in found and found[name].value != value
-    ]
-    if wrong:
-        raise InputError(
-            f"topic {topic} is the log and must be kept whole; set it right with "
-            f"kafka-configs.sh --alter --topic {topic} --add-config {','.join(wrong)}"
-        )

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from execproof.sinks.database import Database
 
 # Version N is reached by running the Nth file. Every statement may safely run twice.
-MIGRATIONS = ("1-tables.sql",)
+MIGRATIONS = ("1-tables.sql", "2-progress.sql")
 _VERSIONS = """CREATE TABLE IF NOT EXISTS schema_versions (version UInt32)
     ENGINE = ReplacingMergeTree ORDER BY version"""
 

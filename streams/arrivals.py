@@ -7,7 +7,7 @@ from execproof.schemas import wire
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import Run
 from execproof.schemas.findings import Rejection
-from execproof.schemas.publisher import DAMAGED_KEY
+from execproof.schemas.publisher import DAMAGED_KEY, FILLER_KEY
 from execproof.schemas.reader import Reader, Record
 from execproof.streams.pipeline import Pipeline
 
@@ -28,6 +28,8 @@ def read_runs(reader: Reader, topic: str, fetched: Fetched) -> Iterator[list[Arr
     size = 0
     for partition, records in fetched.items():
         for record in records:
+            if record.value is None and record.key == FILLER_KEY.encode():
+                continue
             value, place = b"", f"{topic}/{partition}@{record.offset}"
             try:
                 value = reader.whole_value(record.value, record.headers)

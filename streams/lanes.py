@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 from execproof.schemas import wire
+from execproof.schemas.admin import Admin
 from execproof.schemas.entries import Entry
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 from execproof.schemas.events import Run
@@ -23,6 +24,7 @@ from execproof.streams import metrics
 from execproof.streams.arrivals import Arrival, Fetched, feed, read_runs
 from execproof.streams.log import Sequencer
 from execproof.streams.pipeline import Pipeline
+from execproof.streams.progress import Progress
 
 TRANSIENT = (Unavailable, OSError)
 
@@ -56,7 +58,7 @@ class Lane(ABC):
     def _process(self, fetched: Fetched) -> None: ...
 
     @abstractmethod
-    def _expired(self, origin: str, offsets: range) -> None: ...
+    def _expired(self, partition: int, offsets: range) -> None: ...
 
     @abstractmethod
     def tick(self) -> None: ...
@@ -85,7 +87,7 @@ class Lane(ABC):
         """Read and process all that comes before `end`, by default all there is."""
         start, held = self.open()[partition], self._held()[partition]
         if start < held.start:
-            self._expired(f"{self.topic}/{partition}", range(start, held.start))
+            self._expired(partition, range(start, held.start))
         stop = held.stop if end is None else end
         for records in self.clients.reader.read(self.name, partition, range(max(start, held.start), stop)):
             self._advance({partition: records})
@@ -126,9 +128,15 @@ class EventsLane(Lane):
         # An offset past the end belongs to an earlier topic of this name.
         return {n: committed[n] if committed[n] <= held[n].stop else held[n].start for n in self.partitions}
 
-    def _expired(self, origin: str, offsets: range) -> None:
-        reason = f"offsets {offsets.start} to {offsets[-1]} left Kafka before the workers had committed them"
-        self._pipeline.process([Rejection.of(reason, origin, f"{origin}: {reason}".encode())])
+    def _expired(self, partition: int, offsets: range) -> None:
+        # Kafka forgets the offsets of a group that stays away, so the store may know better.
+        first = max(
+            offsets.start, Progress(self.clients.store, Admin(self.clients.settings)).stored(partition)
+        )
+        if first in offsets:
+            origin = f"{self.topic}/{partition}"
+            reason = f"offsets {first} to {offsets[-1]} left Kafka before the workers had committed them"
+            self._pipeline.process([Rejection.of(reason, origin, f"{origin}: {reason}".encode())])
 
     def _process(self, fetched: Fetched) -> None:
         for batch in read_runs(self.clients.reader, self.topic, fetched):
@@ -192,10 +200,10 @@ class SealsLane(Lane):
             for (record,) in list(reader.read(self.name, 0, range(row.offset, row.offset + 1)))
         )
 
-    def _expired(self, origin: str, offsets: range) -> None:
+    def _expired(self, partition: int, offsets: range) -> None:
         raise EvidenceError(
-            f"offsets {offsets.start} to {offsets[-1]} of {origin} are in neither Kafka nor the store,"
-            " so the log cannot be continued; restore the store from a backup"
+            f"offsets {offsets.start} to {offsets[-1]} of {self.topic}/{partition} are in neither Kafka nor"
+            " the store, so the log cannot be continued; restore the store from a backup"
         )
 
     def _process(self, fetched: Fetched) -> None:

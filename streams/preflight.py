@@ -1,9 +1,10 @@
 """What a worker checks before it takes partitions, since afterwards it would do harm or hold them up."""
 
-from execproof.schemas.errors import EvidenceError
+from execproof.schemas.admin import Admin
+from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.reader import Reader
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import check_seals_topic, ensure_topics
+from execproof.schemas.topics import LOG_CONFIG, ensure_topics, how_to_set
 from execproof.sinks.store import Store
 from execproof.streams.alerts import Alerts
 from execproof.streams.auditor import Auditor
@@ -18,8 +19,11 @@ def check_settings(settings: Settings) -> None:
 
 
 def prepare_topics(settings: Settings) -> None:
+    """Refuses a seals topic, made by someone else, that would forget or misdate entries of the log."""
     ensure_topics(settings)
-    check_seals_topic(settings)
+    if unmet := Admin(settings).unmet("seals", LOG_CONFIG):
+        topic = settings.topic("seals")
+        raise InputError(f"topic {topic} is the log and must be kept whole; {how_to_set(topic, unmet)}")
 
 
 def check_store(store: Store) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from execproof.schemas.admin import Admin
 from execproof.schemas.errors import EvidenceError, Unavailable
-from execproof.schemas.group import Group
 from execproof.schemas.reader import Reader, Record
 from execproof.schemas.settings import Settings
 from execproof.sinks.store import Store
@@ -70,8 +70,8 @@ class Worker:
         self._changed = threading.Condition()
         self._busy = threading.Lock()  # held while lanes work
         self._ticked = 0.0
-        self._group = Group(settings, DESCRIBE_SECONDS)
-        self._topic_ids = {name: self._group.topic_id(name) for name in (EventsLane.name, SealsLane.name)}
+        self._admin = Admin(settings, DESCRIBE_SECONDS)
+        self._topic_ids = {name: self._admin.topic_id(name) for name in (EventsLane.name, SealsLane.name)}
 
     async def run(self) -> None:
         """Until `stop` is set. Raises whatever cannot be cured by trying again."""
@@ -206,7 +206,7 @@ class Worker:
     def _check_topics(self) -> None:
         """The consumer, the inbox and the lanes all hold offsets, so only a new process is rid of them."""
         for name, known in self._topic_ids.items():
-            if self._group.topic_id(name) != known:
+            if self._admin.topic_id(name) != known:
                 raise EvidenceError(
                     f"topic {self._clients.settings.topic(name)} was deleted and created again, and what the"
                     " workers had not read of it is lost; start this worker again"

@@ -15,14 +15,14 @@ def rebuild() -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from execproof.schemas.group import Group
+    from execproof.schemas.admin import Admin
     from execproof.schemas.reader import Reader
     from execproof.schemas.settings import load_settings
     from execproof.streams.access import StoreAccess
     from execproof.streams.rebuild import Rebuilder
 
     settings = load_settings()
-    if workers := Group(settings).members():
+    if workers := Admin(settings).members():
         raise InputError(f"stop the workers first: {workers} of them would write elsewhere meanwhile")
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with Reader(settings) as reader, StoreAccess.shared(settings) as access, access.use() as store, bar:

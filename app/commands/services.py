@@ -9,14 +9,16 @@ from execproof.streams.access import StoreAccess
 from execproof.streams.alerts import Alerts
 from execproof.streams.anchorer import Anchorer
 from execproof.streams.exporter import Exporter
+from execproof.streams.pruner import Pruner
 
 
 @contextmanager
 def duties(access: StoreAccess) -> Iterator[Callable[[], None]]:
     """What one process does for the whole log: in a cluster, the worker that holds the seals partition."""
     settings, anchorer = access.settings, Anchorer(access.settings, access.use)
+    services = anchorer, Retention(settings), Alerts(settings), Exporter(settings), Pruner(settings)
     with ExitStack() as running:
-        for service in (anchorer, Retention(settings), Alerts(settings), Exporter(settings)):
+        for service in services:
             service.start()
             running.callback(service.stop)
         yield anchorer.hurry

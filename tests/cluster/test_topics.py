@@ -17,7 +17,8 @@ from execproof.schemas.kafka import Cluster
 from execproof.schemas.keys import SigningKey
 from execproof.schemas.publisher import CHUNKS_HEADER, Publisher
 from execproof.schemas.reader import Reader
-from execproof.schemas.topics import check_seals_topic, ensure_topics, topic_config
+from execproof.schemas.topics import ensure_topics, topic_config
+from execproof.streams.preflight import prepare_topics
 
 pytestmark = pytest.mark.kafka
 KEY = SigningKey(bytes(32))
@@ -36,10 +37,11 @@ def test_topics_are_created_with_explicit_retention(real_broker, kafka):
         (found,) = admin.describe_configs([ConfigResource("topic", kafka.topic(name))]).values()
         return {name: entry.value for name, entry in found.result().items()}
 
-    assert config("events")["retention.ms"] == config("chunks")["retention.ms"] == "172800000"
+    assert config("events")["retention.ms"] == config("chunks")["retention.ms"] == "-1"
+    assert config("violations")["retention.ms"] == config("rejected")["retention.ms"] == "172800000"
     assert config("seals")["retention.ms"] == config("seals")["retention.bytes"] == "-1"
     assert config("seals")["message.timestamp.type"] == "LogAppendTime"
-    check_seals_topic(settings)
+    prepare_topics(settings)
 
 
 def test_three_replicas_need_two_in_sync():
@@ -55,9 +57,8 @@ def test_replication_that_the_cluster_cannot_give_is_refused(real_broker, kafka)
 def test_a_seals_topic_that_would_expire_is_refused(real_broker, kafka):
     admin = AdminClient({"bootstrap.servers": kafka.kafka})
     admin.create_topics([NewTopic(kafka.topic("seals"), 1, 1)])[kafka.topic("seals")].result()
-    ensure_topics(kafka)
     with pytest.raises(InputError, match=r"--add-config retention\.ms=-1,message\.timestamp\.type=LogAppend"):
-        check_seals_topic(kafka)
+        prepare_topics(kafka)
 
 
 def test_runs_are_partitioned_as_java_would_and_policies_go_first_to_all(kafka):

@@ -13,7 +13,7 @@ from services.processes import wait_until
 from services.records import WHOLE_TRACE, read_topic, signed_runs
 
 from execproof.schemas import wire
-from execproof.schemas.group import Group
+from execproof.schemas.admin import Admin
 from execproof.schemas.keys import Keyring, SigningKey
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.reader import Reader
@@ -126,7 +126,7 @@ def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start
     with Reader(cluster) as reader:
         assert reader.committed("events", 4) == [held.stop for held in reader.extents("events")]
     # Without the zero byte, confluent-kafka reads past the note, and now and then takes it for another id.
-    assert asyncio.run(committed_notes(cluster)) == {Group(cluster).topic_id("events") + "\0"}
+    assert asyncio.run(committed_notes(cluster)) == {Admin(cluster).topic_id("events") + "\0"}
     for line in (first.output() + second.output()).splitlines():
         assert json.loads(line)["level"] in ("info", "warning")
     assert real_broker.password[:16] not in second.output()

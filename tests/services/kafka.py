@@ -46,6 +46,9 @@ broker.heartbeat.interval.ms=500
 broker.session.timeout.ms=6000
 log.cleaner.dedupe.buffer.size=4194304
 log.index.size.max.bytes=262144
+log.initial.task.delay.ms=0
+log.retention.check.interval.ms=500
+log.segment.delete.delay.ms=0
 """
 
 
