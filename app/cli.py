@@ -49,7 +49,7 @@ _EXTRAS = {
         "scipy",
         "standardwebhooks",
     ),
-    "gateway": ("cachetools", "fastapi", "google", "opentelemetry", "starlette", "uvicorn"),
+    "gateway": ("aiohttp", "cachetools", "fastapi", "google", "opentelemetry", "starlette", "uvicorn"),
     "redis": ("redis",),
     "ethereum": ("eth_account", "web3"),
     "s3": ("boto3", "botocore"),

@@ -14,10 +14,17 @@ from fastapi.routing import APIRoute
 
 from execproof.gateway import api_models as models
 from execproof.gateway import strictjson
-from execproof.gateway.desk import Desk
-from execproof.gateway.gate import TRACE_HEADER, body_of, client_of, json_response, media_type, refused
+from execproof.gateway.gate import (
+    TRACE_HEADER,
+    at_desk,
+    body_of,
+    client_of,
+    desk_of,
+    json_response,
+    media_type,
+    refused,
+)
 from execproof.gateway.limits import MAX_REMEMBERED, Refusal
-from execproof.producers.call import Call
 from execproof.producers.refusals import Denied
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -102,18 +109,13 @@ class _Route(APIRoute):
 router.route_class = _Route
 
 
-def desk_of(request: Request) -> Desk:
-    desk: Desk = request.app.state.desk
-    return desk
-
-
 @router.post("/calls", response_model=models.AllowedCall, openapi_extra=_RETRYABLE)
 async def decide(request: Request, call: models.NewCall) -> Response:
     """Decide a tool call and record it. Run the tool only on status 200, then report its result."""
-    desk, client = desk_of(request), client_of(request)
-    trace = desk.trace(client, call.trace_id or request.headers.get(TRACE_HEADER))
+    desk = desk_of(request)
+    trace = desk.trace(client_of(request), call.trace_id or request.headers.get(TRACE_HEADER))
     asked = trace, call.tool, call.params, call.call_id, call.approval_id
-    begun = await asyncio.to_thread(desk.begin, client, len(body_of(request)), *asked)
+    begun = await at_desk(request, desk.begin, len(body_of(request)), *asked)
     return json_response(
         {"allowed": True, "id": begun.id, "verdict": begun.verdict, "trace_id": begun.trace.id}
     )
@@ -122,13 +124,9 @@ async def decide(request: Request, call: models.NewCall) -> Response:
 @router.post("/calls/{id}/result", response_model=models.Allowed)
 async def report_result(request: Request, id: str, outcome: models.Result) -> Response:
     """Record how a call ended. Show the result to the model only on status 200. It is safe to repeat."""
-
-    def end(call: Call) -> None:  # the model reads errors too
-        raised = outcome.error is not None
-        call.finish(outcome.error if raised else outcome.result, failed=raised or outcome.failed)
-
-    report = sha256(body_of(request)).digest()
-    await asyncio.to_thread(desk_of(request).end_call, client_of(request), id, report, end)
+    raised = outcome.error is not None
+    value = outcome.error if raised else outcome.result
+    await at_desk(request, desk_of(request).end_call, id, value, raised or outcome.failed)
     return json_response({"allowed": True})
 
 
@@ -140,7 +138,7 @@ async def await_approval(
 ) -> Response:
     """Where an approval stands. Once it is not pending, send the call again with `approval_id`."""
     desk = desk_of(request)
-    approval = await asyncio.to_thread(desk.approval, client_of(request), id)
+    approval = await at_desk(request, desk.approval, id)
     desk.traces.get(approval.agent, approval.trace_id)  # a trace that waits is not idle
     with suppress(TimeoutError):
         async with asyncio.timeout(wait):
@@ -152,9 +150,9 @@ async def await_approval(
 @router.post("/runs", response_model=models.OpenedTrace, openapi_extra=_RETRYABLE)
 async def open_trace(request: Request, trace: models.NewTrace | None = None) -> Response:
     """Open the trace of one run of an agent. Its user, session and context are fixed from now on."""
-    trace_id, token = await asyncio.to_thread(
-        desk_of(request).open_trace, client_of(request), len(body_of(request)), **dict(trace or {})
-    )
+    stated = trace or models.NewTrace.model_validate({})
+    about = len(body_of(request)), stated.user, stated.session, stated.context, stated.trace_id
+    trace_id, token = await at_desk(request, desk_of(request).open_trace, *about)
     return json_response({"trace_id": trace_id, "token": token})
 
 
@@ -164,12 +162,11 @@ async def emit_event(
 ) -> Response:
     """Record a step other than a call. Act on an instruction, or send an answer, only on status 200."""
     value = event.text if isinstance(event, models.Text) else event.model_dump(exclude={"kind"})
-    size = len(body_of(request))
-    await asyncio.to_thread(desk_of(request).note, client_of(request), trace_id, event.kind, value, size)
+    await at_desk(request, desk_of(request).note, trace_id, event.kind, value, len(body_of(request)))
     return json_response({"allowed": True})
 
 
 @router.delete("/runs/{trace_id}", status_code=204)
 async def end_trace(request: Request, trace_id: str) -> None:
     """End a trace, and with it its token. It is safe to repeat."""
-    await asyncio.to_thread(desk_of(request).end_trace, client_of(request), trace_id)
+    await at_desk(request, desk_of(request).end_trace, trace_id)

@@ -1,18 +1,23 @@
 """Every door's way to the Guard: who a client is, and the traces and calls that are open for it."""
 
+import asyncio
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from hashlib import sha256
+from typing import Any, Final, NamedTuple, TypeVar
 
 from cachetools import TTLCache
 
+from execproof.gateway import strictjson
 from execproof.gateway.holdings import Holdings
-from execproof.gateway.limits import FAULT, MAX_REMEMBERED, Options, Refusal
+from execproof.gateway.limits import FAULT, MAX_REMEMBERED, MAX_REQUEST_BYTES, SMALL_BYTES, Options, Refusal
 from execproof.policies.approvals import Approval, ApprovalRefused
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.guard import Guard
@@ -21,6 +26,9 @@ from execproof.producers.trace import Trace, new_trace_id
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.events import INSTRUCTION, NOTICE
 from execproof.schemas.tokens import AGENT, Tokens, digest_of, new_secret
+
+R = TypeVar("R")
+_Finder = Callable[[], Trace | None]
 
 UNDECIDED: Final = "execproof.undecided_call"
 SEAL_SECONDS: Final = 60  # a standing trace is ended and joined again, since a busy one is never sealed
@@ -64,17 +72,33 @@ class _Ending(NamedTuple):
 
 
 class Desk:
-    """Its methods may block on the disk or the state store, and threads may share it."""
+    """Its methods may block on the disk or the state store, so doors call them through `run`."""
 
     def __init__(self, guard: Guard, options: Options) -> None:
         self.guard, self.options = guard, options
         self.traces: Holdings[_OpenTrace] = Holdings("traces", options.trace_seconds)
         self.calls: Holdings[_OpenCall] = Holdings("calls", options.call_seconds)
         self._tokens = Tokens(guard.settings.home)
+        self._threads = ThreadPoolExecutor(thread_name_prefix="desk")
+        self._working: set[Future[Any]] = set()
         self._tickets: dict[str, Client] = {}
         self._endings: defaultdict[str, TTLCache[str, _Ending]] = defaultdict(
             lambda: TTLCache(MAX_REMEMBERED, options.call_seconds)
         )
+
+    async def run(self, client: Client, size: int, work: Callable[..., R], *arguments: Any) -> R:
+        """Call `work(client, *arguments)` for a message of `size` bytes, holding up no other client.
+
+        Going to a thread and back costs more than a decision. So work stays on the event loop if it reads
+        nothing large, waits on no network, and no thread is at work that could hold a lock against it.
+        """
+        large = size > SMALL_BYTES or self.calls.large[client.agent] or self.traces.large[client.agent]
+        engine = self.guard.engine()
+        if not (large or self._working or self.guard.state.remote or (engine and engine.remote)):
+            return Context().run(work, client, *arguments)  # where no active span can name the trace
+        self._working.add(future := self._threads.submit(work, client, *arguments))
+        future.add_done_callback(self._working.discard)
+        return await asyncio.wrap_future(future)
 
     def identify(self, secret: str) -> Client | None:
         """A trace's token is good while the trace is open and the token that opened it is."""
@@ -184,8 +208,11 @@ class Desk:
             tool, params, trace=trace, options=_WITHOUT_WAITING, call_id=call_id, approval_id=approval_id
         )
 
-    def note_undecided(self, client: Client, trace: Callable[[], Trace | None], why: str, asked: Any) -> None:
+    async def note_undecided(self, client: Client, trace: _Finder, why: str, asked: Any) -> None:
         """Record a call that was refused before any policy saw it. `asked` is as much as could be read."""
+        await self.run(client, MAX_REQUEST_BYTES, self._note_undecided, trace, why, asked)
+
+    def _note_undecided(self, client: Client, trace: _Finder, why: str, asked: Any) -> None:
         found = None
         with suppress(Refusal, Unavailable):
             found = self.trace(client, None) or trace()
@@ -204,13 +231,14 @@ class Desk:
         self.calls.put(client.agent, begun.id, _OpenCall(begun), size)
         return begun
 
-    def end_call(self, client: Client, call_id: str, report: bytes, end: Callable[[Call], None]) -> None:
-        """Run `end` once. The same `report` again gets the same answer, which is `Denied` if withheld."""
+    def end_call(self, client: Client, call_id: str, outcome: Any, failed: bool) -> None:
+        """Judge a result, or an error, which the model reads too. A repeat gets the first one's answer."""
+        report = sha256(strictjson.encode([outcome, failed])).digest()
         opened = self.calls.get(client.agent, call_id)
         if opened and client.owns(opened.call.trace.id):
             with opened.lock:
                 if self.calls.get(client.agent, call_id):
-                    self._end(client, opened.call, report, end)
+                    self._end(client, opened.call, report, outcome, failed)
         with self.calls.lock:
             ending = self._endings[client.agent].get(call_id)
         if ending is None or not client.owns(ending.trace_id):
@@ -228,12 +256,13 @@ class Desk:
         self._give_up(time.monotonic(), f"none came within {self.options.call_seconds:g} seconds")
 
     def close(self) -> None:
+        self._threads.shutdown()
         self._give_up(math.inf, "the gateway stopped first")
 
-    def _end(self, client: Client, call: Call, report: bytes, end: Callable[[Call], None]) -> None:
+    def _end(self, client: Client, call: Call, report: bytes, outcome: Any, failed: bool) -> None:
         ending = _Ending(call.trace.id, report, FAULT)
         try:
-            end(call)
+            call.finish(outcome, failed=failed)
             ending = ending._replace(message="")
         except Denied as denied:
             ending = ending._replace(message=str(denied), policy_ids=tuple(denied.policy_ids))

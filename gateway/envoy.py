@@ -3,7 +3,6 @@
 The check has the request's own method, host and body, and its path behind a prefix of ours.
 """
 
-import asyncio
 import re
 from typing import Any, Final
 from urllib.parse import parse_qs, unquote
@@ -14,7 +13,7 @@ from starlette.responses import Response
 
 from execproof.gateway import strictjson
 from execproof.gateway.desk import Client, Desk
-from execproof.gateway.gate import ENVOY, TOKEN_HEADER, TRACE_HEADER, body_of, client_of, media_type
+from execproof.gateway.gate import ENVOY, TOKEN_HEADER, TRACE_HEADER, body_of, client_of, desk_of, media_type
 from execproof.gateway.limits import Refusal
 from execproof.policies.step import RESULT_STAGE
 from execproof.schemas.errors import InputError
@@ -29,19 +28,20 @@ _MAX_FIELDS: Final = 10_000
 
 
 async def check(request: Request) -> Response:
-    desk: Desk = request.app.state.desk
     headers = request.headers
     if headers.get("x-envoy-auth-partial-body", "false") != "false":
         raise Refusal(413, "Envoy sent only part of the body; turn allow_partial_message off")
     if found := next((name for name in _REWRITING if name in headers), None):
         raise InputError(f"a request with the header {found} cannot be judged")
     tool, params = _call_of(request)
-    await asyncio.to_thread(_decide, desk, client_of(request), headers, tool, params)
+    size = len(body_of(request)) + len(request.scope["raw_path"]) + len(request.scope["query_string"])
+    desk = desk_of(request)
+    await desk.run(client_of(request), size, _decide, desk, headers, tool, params)
     ours = ",".join((TOKEN_HEADER, TRACE_HEADER, APPROVAL_HEADER))
     return Response(headers={"x-envoy-auth-headers-to-remove": ours})
 
 
-def _decide(desk: Desk, client: Client, headers: Headers, tool: str, params: dict[str, Any]) -> None:
+def _decide(client: Client, desk: Desk, headers: Headers, tool: str, params: dict[str, Any]) -> None:
     engine = desk.guard.engine()
     if engine and engine.policies.plan(RESULT_STAGE, tool).inline and not desk.options.envoy_skips_results:
         raise Refusal(

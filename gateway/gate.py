@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from typing import Any, Final
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -18,6 +19,8 @@ from execproof.producers.refusals import ApprovalPending, Denied
 from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import DENY, REQUIRE_APPROVAL, to_json
 from execproof.schemas.headers import LOOPBACK, bearer_secret, host_name
+
+R = TypeVar("R")
 
 ENVOY: Final = "/v1/envoy/"
 HEALTH: Final = "/healthz"
@@ -81,6 +84,15 @@ def body_of(request: Request) -> bytes:
     return body
 
 
+def desk_of(request: Request) -> Desk:
+    desk: Desk = request.app.state.desk
+    return desk
+
+
+def at_desk(request: Request, work: Callable[..., R], *arguments: Any) -> Awaitable[R]:
+    return desk_of(request).run(client_of(request), len(body_of(request)), work, *arguments)
+
+
 def media_type(headers: Any) -> str:
     return str(headers.get("content-type", "")).partition(";")[0].strip().lower()
 
@@ -129,15 +141,15 @@ class Gate:
                 raise
             response = refused(error)
             if "execproof.client" in scope and _is_call(scope) and leaves_evidence(error):
-                await asyncio.to_thread(self._note_undecided, Request(scope), str(error))
+                await self._note_undecided(Request(scope), str(error))
             await response(scope, receive, send)
 
-    def _note_undecided(self, request: Request, why: str) -> None:
+    async def _note_undecided(self, request: Request, why: str) -> None:
         client, body = client_of(request), request.scope.get("execproof.json")
         named = body.get("trace_id") if isinstance(body, dict) else None
         trace_id = named if isinstance(named, str) else request.headers.get(TRACE_HEADER)
         asked = {"method": request.method, "path": request.scope["path"], "body": body}
-        self._desk.note_undecided(client, lambda: self._desk.trace(client, trace_id), why, asked)
+        await self._desk.note_undecided(client, lambda: self._desk.trace(client, trace_id), why, asked)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

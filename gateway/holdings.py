@@ -5,7 +5,7 @@ import time
 from collections import Counter, OrderedDict
 from typing import Generic, NamedTuple, TypeVar
 
-from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES, MIB, Refusal
+from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES, MIB, SMALL_BYTES, Refusal
 
 T = TypeVar("T")
 
@@ -23,6 +23,7 @@ class Holdings(Generic[T]):
         self._name, self._seconds = name, seconds
         self._entries: OrderedDict[tuple[str, str], _Entry[T]] = OrderedDict()
         self._bytes: Counter[str] = Counter()
+        self.large: Counter[str] = Counter()  # how many of an agent's entries are not small
         self.lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -38,6 +39,7 @@ class Holdings(Generic[T]):
             self.pop(agent, key)
             self._entries[agent, key] = _Entry(value, size, time.monotonic() + self._seconds)
             self._bytes[agent] += size + ENTRY_BYTES
+            self.large[agent] += size > SMALL_BYTES
 
     def get(self, agent: str, key: str) -> T | None:
         """Using an entry gives it its full time again."""
@@ -54,6 +56,7 @@ class Holdings(Generic[T]):
             if entry is None:
                 return None
             self._bytes[agent] -= entry.size + ENTRY_BYTES
+            self.large[agent] -= entry.size > SMALL_BYTES
             return entry.value
 
     def pop_expired(self, now: float) -> list[T]:

@@ -9,6 +9,7 @@ MAX_REQUEST_BYTES: Final = 8 * MIB
 MAX_EXPANDED_BYTES: Final = 32 * MIB  # a request once unzipped, or a message from an MCP server
 MAX_BATCH: Final = 100  # JSON-RPC messages
 BODY_SECONDS: Final = 30
+SMALL_BYTES: Final = 4096  # too little to keep the event loop long
 
 # For each agent, so that one cannot crowd out another.
 MAX_RUNNING: Final = 512  # requests, open streams among them

@@ -6,15 +6,16 @@ import hmac
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from functools import cached_property
 from typing import Any, Final
 
+import aiohttp
 import httpx
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from execproof.gateway import mcp_messages as rpc
-from execproof.gateway import sse
+from execproof.gateway import sse, strictjson
 from execproof.gateway.desk import Desk
 from execproof.gateway.gate import TRACE_HEADER, body_of, client_of, media_type
 from execproof.gateway.limits import Refusal, Upstream
@@ -37,8 +38,15 @@ class McpProxy:
     def __init__(self, desk: Desk) -> None:
         self.desk = desk
         self.relays: defaultdict[tuple[str, str], Relay] = defaultdict(lambda: Relay(desk))
-        # A bare transport keeps no cookies and follows no redirect.
-        self.transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=20))
+
+    @cached_property
+    def http(self) -> aiohttp.ClientSession:
+        """It keeps no cookies, adds no headers of its own, and trusts the roots that anchors' requests do."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=httpx.create_ssl_context()),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+        )
 
     async def serve(self, request: Request) -> Response:
         name = request.path_params["name"]
@@ -61,7 +69,7 @@ class _Exchange:
     """One request of a client's, and the server's answer."""
 
     def __init__(self, proxy: McpProxy, name: str, request: Request) -> None:
-        self._desk, self._transport, self._name, self._request = proxy.desk, proxy.transport, name, request
+        self._desk, self._http, self._name, self._request = proxy.desk, proxy.http, name, request
         self._upstream: Upstream = proxy.desk.options.mcp[name]
         self._client = client = client_of(request)
         self._relay = proxy.relays[client.agent, name]
@@ -87,10 +95,10 @@ class _Exchange:
                 return _answer(routed.to_client, batch, status, {})
         elif method == "DELETE" and self._peer.session and not self._client.trace_id:
             trace_id = self._desk.standing_id(self._client, self._name, self._peer.session)
-            await asyncio.to_thread(self._desk.end_trace, self._client, trace_id)
+            await self._desk.run(self._client, 0, self._desk.end_trace, trace_id)
         try:
             return await self._relayed(method, routed)
-        except (Refusal, InputError, httpx.HTTPError) as error:
+        except (Refusal, InputError, aiohttp.ClientError) as error:
             why = self._trouble(error)
             if errors := await self._relay.abandon(self._peer, routed.awaited, why):
                 return _answer(routed.to_client + errors, routed.batch, 200, {})
@@ -98,7 +106,7 @@ class _Exchange:
 
     async def _relayed(self, method: str, routed: Routed) -> Response:
         response = await self._send(method, self._headers, rpc.joined(routed.to_server, routed.batch))
-        status, headers = response.status_code, _crossing(response.headers, _TO_CLIENT)
+        status, headers = response.status, _crossing(response.headers, _TO_CLIENT)
         if SESSION in headers:
             headers[SESSION] = self._sealed(headers[SESSION])
         if media_type(response.headers) == _EVENTS:
@@ -106,7 +114,7 @@ class _Exchange:
         body = await _whole(response)
         messages: list[tuple[Any, bytes]] = []
         batch = False
-        if body and media_type(response.headers) == _JSON:
+        if media_type(response.headers) == _JSON:
             messages, batch = rpc.split(body, from_server=True)
         elif body and status != 202:  # it cannot be judged, so it stays here
             why = f"the MCP server answered {status} without JSON"
@@ -119,17 +127,17 @@ class _Exchange:
         is_batch = batch or (routed.batch and bool(routed.to_client or routed.awaited))
         return _answer(replies, is_batch, 200 if status == 202 and replies else status, headers)
 
-    async def _streamed(self, response: httpx.Response, routed: Routed) -> AsyncIterator[bytes]:
+    async def _streamed(self, response: aiohttp.ClientResponse, routed: Routed) -> AsyncIterator[bytes]:
         """If the stream breaks, its calls stay open: the client may resume it with a GET."""
-        async with aclosing(response):
+        async with response:
             try:
                 for reply in routed.to_client:
                     yield sse.event([], reply)
-                async for fields, data in sse.read_events(response.aiter_bytes()):
-                    messages, batch = rpc.split(data, from_server=True) if data.strip() else ([], False)
+                async for fields, data in sse.read_events(response.content.iter_any()):
+                    messages, batch = rpc.split(data, from_server=True)
                     passed = await self._relay.from_server(self._peer, messages)
                     yield sse.event(fields, rpc.one_line(rpc.joined(passed, batch)))
-            except httpx.HTTPError as error:
+            except aiohttp.ClientError as error:
                 self._trouble(error)
             except (Refusal, InputError) as error:
                 for reply in await self._relay.abandon(self._peer, routed.awaited, self._trouble(error)):
@@ -139,38 +147,38 @@ class _Exchange:
         headers = {name: value for name, value in self._headers.items() if name in (SESSION, _VERSION)}
         headers |= {"accept": f"{_JSON}, {_EVENTS}", "mcp-method": request["method"]}
         try:
-            async with aclosing(await self._send("POST", headers, rpc.encoded(request))) as response:
-                self._session_is_gone = response.status_code == 404 and bool(self._peer.session)
+            async with await self._send("POST", headers, strictjson.encode(request)) as response:
+                self._session_is_gone = response.status == 404 and bool(self._peer.session)
                 if media_type(response.headers) != _EVENTS:
-                    return rpc.split(await _whole(response), from_server=True)[0][0][0]
-                async for _, data in sse.read_events(response.aiter_bytes()):
-                    for message, _ in rpc.split(data, from_server=True)[0] if data.strip() else ():
+                    return strictjson.parse(await _whole(response), any_text=True)
+                async for _, data in sse.read_events(response.content.iter_any()):
+                    for message, _ in rpc.split(data, from_server=True)[0]:
                         if rpc.id_of(message) == request["id"]:
                             return message
-        except (InputError, httpx.HTTPError) as error:
+        except (InputError, aiohttp.ClientError) as error:
             raise Refusal(502, self._trouble(error)) from None
         raise Refusal(502, "the MCP server did not list its tools")
 
-    async def _send(self, method: str, headers: dict[str, str], body: bytes) -> httpx.Response:
+    async def _send(self, method: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
         headers = headers | ({"content-type": _JSON} if body else {})
         if self._upstream.token:
             headers["authorization"] = f"Bearer {self._upstream.token}"
-        timeout = httpx.Timeout(30, read=None if method == "GET" else self._desk.options.call_seconds)
-        request = httpx.Request(
+        patience = None if method == "GET" else self._desk.options.call_seconds
+        response = await self._http.request(
             method,
             self._upstream.url,
-            headers=httpx.Headers(headers, encoding="latin-1"),
-            content=body,
-            extensions={"timeout": timeout.as_dict()},
+            headers=headers,
+            data=body or None,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(connect=30, sock_read=patience),
         )
-        response = await self._transport.handle_async_request(request)
-        if response.status_code == 401 or response.is_redirect:  # neither is the client's to act on
-            await response.aclose()
-            raise Refusal(502, f"the MCP server answered {response.status_code}; check its address and token")
+        if response.status == 401 or 300 <= response.status < 400:  # neither is the client's to act on
+            response.close()
+            raise Refusal(502, f"the MCP server answered {response.status}; check its address and token")
         return response
 
     def _trouble(self, error: Exception) -> str:
-        log.warning("MCP server %s: %r", self._name, error)
+        log.warning("MCP server %s: %s: %s", self._name, type(error).__name__, error)
         return str(error) if isinstance(error, Refusal) else "the MCP server gave no readable answer"
 
     def _sealed(self, session: str) -> str:
@@ -184,7 +192,8 @@ class _Exchange:
 
 
 def _crossing(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name in names or name.startswith("mcp-")}
+    lowered = ((name.lower(), value) for name, value in headers.items())
+    return {name: value for name, value in lowered if name in names or name.startswith("mcp-")}
 
 
 def _check_headers(headers: dict[str, str], messages: list[tuple[Any, bytes]]) -> None:
@@ -199,10 +208,10 @@ def _check_headers(headers: dict[str, str], messages: list[tuple[Any, bytes]]) -
                 raise InputError("the header Mcp-Name differs from the body")
 
 
-async def _whole(response: httpx.Response) -> bytes:
+async def _whole(response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
-    async with aclosing(response):
-        async for chunk in response.aiter_bytes():
+    async with response:
+        async for chunk in response.content.iter_any():
             body += chunk
             sse.insist_on_size(len(body))
     return bytes(body)

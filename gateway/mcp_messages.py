@@ -1,6 +1,7 @@
 """Reading MCP's JSON-RPC messages so that the proxy and the server cannot read one in two ways."""
 
-import json
+import os
+import re
 import unicodedata
 from typing import Any, Final
 
@@ -17,6 +18,7 @@ CALL: Final = "tools/call"
 CANCELLED: Final = "notifications/cancelled"
 TASK_READS: Final = ("tasks/get", "tasks/result")
 RESERVED: Final = "io.modelcontextprotocol/"  # the prefix of the protocol's own keys in `_meta`
+OURS: Final = "execproof-"  # the prefix of the ids that the proxy makes
 PARSE_ERROR, INVALID_REQUEST, NO_METHOD, INTERNAL_ERROR = -32700, -32600, -32601, -32603
 
 _MEMBERS: Final = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
@@ -29,15 +31,18 @@ def folded(name: str) -> str:
 
 
 def refuse_lookalikes(members: dict[str, Any], known: Any) -> None:
-    spellings = {folded(name): name for name in known}
-    for name in members:
-        if name not in known and folded(name) in spellings:
+    unknown = [name for name in members if name not in known]
+    spellings = {folded(name): name for name in known} if unknown else {}
+    for name in unknown:
+        if folded(name) in spellings:
             raise InputError(f"{name[:80]!r} could be taken for {spellings[folded(name)]!r}")
 
 
 def split(data: bytes, *, from_server: bool = False) -> tuple[list[tuple[Any, bytes]], bool]:
     """Each message with its own bytes, and whether they came as a batch."""
     data = data.removeprefix(b"\xef\xbb\xbf").strip()
+    if from_server and not data:
+        return [], False
     value = strictjson.parse(data, any_text=from_server)
     if not isinstance(value, list):
         return [(value, data)], False
@@ -86,6 +91,14 @@ def id_of(message: Any, member: str = "id") -> int | str | None:
     return found if type(found) is int or (type(found) is str and len(found) <= 256) else None
 
 
+def new_id() -> str:
+    return OURS + os.urandom(12).hex()
+
+
+def ids_in(unreadable: bytes) -> list[str]:
+    return [found.decode() for found in re.findall(OURS.encode() + b"[0-9a-f]{24}", unreadable)]
+
+
 def error_reply(request_id: Any, code: int, text: str) -> bytes:
     return to_json({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": text}})
 
@@ -93,13 +106,6 @@ def error_reply(request_id: Any, code: int, text: str) -> bytes:
 def tool_error(text: str) -> Message:
     """A result that the model reads, so that it can carry on. Older clients ignore `resultType`."""
     return {"content": [{"type": "text", "text": text}], "isError": True, "resultType": "complete"}
-
-
-def encoded(message: Message) -> bytes:
-    try:
-        return to_json(message)
-    except UnicodeError:  # half a surrogate pair, which only an escape can spell
-        return json.dumps(message, default=float).encode()
 
 
 def value_of(result: Any) -> Any:

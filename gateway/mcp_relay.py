@@ -6,9 +6,7 @@ can have the answer pass as that of another request. An answer under such an id 
 
 import asyncio
 import logging
-import os
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
@@ -17,18 +15,18 @@ import msgspec
 from cachetools import TTLCache
 
 from execproof.gateway import mcp_messages as rpc
+from execproof.gateway import strictjson
 from execproof.gateway.desk import Client, Desk
 from execproof.gateway.gate import explain, leaves_evidence
 from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES
 from execproof.gateway.mcp_arguments import conformed
 from execproof.gateway.mcp_messages import Message
-from execproof.gateway.mcp_tools import ListingRefused, ToolSchemas
+from execproof.gateway.mcp_tools import Ask, ListingRefused, ToolSchemas
 from execproof.producers.call import Call
 from execproof.producers.refusals import ApprovalPending
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 
-OURS: Final = "execproof-"
 _MAX_OPEN: Final = MAX_HELD_BYTES // ENTRY_BYTES  # as many as an agent can have calls open
 
 log = logging.getLogger("execproof")
@@ -38,7 +36,7 @@ class Peer(NamedTuple):
     client: Client
     session: str  # MCP's, where there is one
     trace: Callable[[], Trace]
-    ask: Callable[[Message], Awaitable[Any]]  # sends the server a request of the proxy's own
+    ask: Ask  # sends the server a request of the proxy's own
 
     @property
     def name(self) -> tuple[str, str]:
@@ -63,19 +61,11 @@ class Routed:
     awaited: list[str] = field(default_factory=list)  # the proxy's ids among `to_server`
 
 
-def new_id() -> str:
-    return OURS + os.urandom(12).hex()
-
-
-def ids_in(unreadable: bytes) -> list[str]:
-    return [found.decode() for found in re.findall(OURS.encode() + b"[0-9a-f]{24}", unreadable)]
-
-
 class Relay:
     """One agent's traffic with one server. Use it on one event loop."""
 
     def __init__(self, desk: Desk) -> None:
-        self._desk, self._schemas = desk, ToolSchemas(new_id)
+        self._desk, self._schemas = desk, ToolSchemas()
         seconds = desk.options.call_seconds
         self._asked: TTLCache[str, _Asked] = TTLCache(_MAX_OPEN, seconds)
         self._wire_ids: TTLCache[tuple[Any, ...], str] = TTLCache(_MAX_OPEN, seconds)
@@ -93,11 +83,8 @@ class Relay:
 
     async def refuse(self, peer: Peer, code: int, error: InputError, message: Any = None) -> bytes:
         """The reply to what cannot be read. It may have been a call, so it is recorded."""
-        await self._note_undecided(peer, str(error), message)
+        await self._desk.note_undecided(peer.client, peer.trace, str(error), message)
         return rpc.error_reply(rpc.id_of(message), code, str(error))
-
-    async def _note_undecided(self, peer: Peer, why: str, message: Any) -> None:
-        await asyncio.to_thread(self._desk.note_undecided, peer.client, peer.trace, why, message)
 
     async def from_server(self, peer: Peer, messages: list[tuple[Any, bytes]]) -> list[bytes]:
         passed = []
@@ -110,13 +97,12 @@ class Relay:
                     self._schemas.forget()
                 if not _announces_a_result(message):
                     passed.append(raw)
-            elif not (isinstance(wire_id, str) and wire_id.startswith(OURS)):
+            elif not (isinstance(wire_id, str) and wire_id.startswith(rpc.OURS)):
                 passed.append(raw)
             elif (asked := self._asked.get(wire_id)) and asked.peer == peer.name:
                 self._forget(wire_id)
-                passed.append(
-                    rpc.encoded(await self._judged(peer, asked, message) | {"id": asked.request_id})
-                )
+                judged = await self._judged(peer, asked, message, len(raw))
+                passed.append(strictjson.encode(judged | {"id": asked.request_id}))
         return passed
 
     async def abandon(self, peer: Peer, wire_ids: list[str], why: str) -> list[bytes]:
@@ -125,7 +111,7 @@ class Relay:
         for asked in filter(None, map(self._forget, wire_ids)):
             replies.append(rpc.error_reply(asked.request_id, rpc.INTERNAL_ERROR, why))
             if asked.method == rpc.CALL:
-                await asyncio.to_thread(self._desk.abandon, peer.client, asked.call_id, why)
+                await self._desk.run(peer.client, 0, self._desk.abandon, asked.call_id, why)
         return replies
 
     async def _route(self, peer: Peer, message: Message, raw: bytes, routed: Routed) -> None:
@@ -150,7 +136,7 @@ class Relay:
             if key in self._deciding:
                 self._deciding[key].cancel()
             if wire_id := self._wire_ids.get(key):
-                raw = rpc.encoded(message | {"params": params | {"requestId": wire_id}})
+                raw = strictjson.encode(message | {"params": params | {"requestId": wire_id}})
             routed.to_server.append(raw)
         else:
             routed.to_server.append(raw)
@@ -172,19 +158,21 @@ class Relay:
                 message = message | {"params": params | {"arguments": arguments}}
             self._forward(peer, message, call_id, call, routed)
         except ListingRefused as refusal:
-            await self._note_undecided(peer, "the MCP server would not list its tools", message)
-            routed.to_client.append(rpc.encoded(reply | {"error": refusal.error}))
+            await self._desk.note_undecided(
+                peer.client, peer.trace, "the MCP server would not list its tools", message
+            )
+            routed.to_client.append(strictjson.encode(reply | {"error": refusal.error}))
         except Exception as error:
             if leaves_evidence(error):
-                await self._note_undecided(peer, str(error), message)
-            routed.to_client.append(rpc.encoded(reply | {"result": rpc.tool_error(explain(error)[1])}))
+                await self._desk.note_undecided(peer.client, peer.trace, str(error), message)
+            routed.to_client.append(strictjson.encode(reply | {"result": rpc.tool_error(explain(error)[1])}))
 
     async def _admit(self, peer: Peer, size: int, *call: Any) -> Call:
-        def begin(approval_id: str | None = None) -> Call:
-            return self._desk.begin(peer.client, size, peer.trace(), *call, approval_id)
+        def begin(client: Client, approval_id: str | None = None) -> Call:
+            return self._desk.begin(client, size, peer.trace(), *call, approval_id)
 
         try:
-            return await asyncio.to_thread(begin)
+            return await self._desk.run(peer.client, size, begin)
         except ApprovalPending as pending:
             approval_id = pending.approval_id
         approvals = self._desk.guard.approvals
@@ -193,12 +181,12 @@ class Relay:
         except asyncio.CancelledError:
             await asyncio.to_thread(approvals.withdraw, approval_id)
             raise
-        return await asyncio.to_thread(begin, approval_id)
+        return await self._desk.run(peer.client, size, begin, approval_id)
 
     def _forward(self, peer: Peer, message: Message, call_id: str, call: bytes, routed: Routed) -> None:
-        wire_id = self._wire_ids[peer.name, message["id"]] = new_id()
+        wire_id = self._wire_ids[peer.name, message["id"]] = rpc.new_id()
         self._asked[wire_id] = _Asked(peer.name, message["id"], call_id, message["method"], call)
-        routed.to_server.append(rpc.encoded(message | {"id": wire_id}))
+        routed.to_server.append(strictjson.encode(message | {"id": wire_id}))
         routed.awaited.append(wire_id)
 
     def _forget(self, wire_id: str) -> _Asked | None:
@@ -206,7 +194,7 @@ class Relay:
             self._wire_ids.pop((asked.peer, asked.request_id), None)
         return asked
 
-    async def _judged(self, peer: Peer, asked: _Asked, message: Message) -> Message:
+    async def _judged(self, peer: Peer, asked: _Asked, message: Message, size: int) -> Message:
         """The answer as the client may see it."""
         outcome, result = message, message.get("result")
         if asked.method == "tasks/get":  # a task's state, which in the end holds its outcome
@@ -217,7 +205,7 @@ class Relay:
             self._unfinished[key] = asked.call_id
             return message
         try:
-            await asyncio.to_thread(self._finish, peer.client, asked.call_id, outcome)
+            await self._desk.run(peer.client, size, self._finish, asked.call_id, outcome)
         except Exception as error:
             told = {name: item for name, item in outcome.items() if name != "error"}
             told["result"] = rpc.tool_error(explain(error)[1])
@@ -225,12 +213,10 @@ class Relay:
         return message
 
     def _finish(self, client: Client, call_id: str, outcome: Message) -> None:
-        """The model reads errors too, so they are judged like results."""
         result, error = outcome.get("result"), outcome.get("error")
         failed = error is not None or (isinstance(result, dict) and bool(result.get("isError")))
         value = rpc.value_of(result) if error is None else error if result is None else [result, error]
-        report = sha256(rpc.encoded({"value": value, "failed": failed})).digest()
-        self._desk.end_call(client, call_id, report, lambda call: call.finish(value, failed=failed))
+        self._desk.end_call(client, call_id, value, failed)
 
 
 def _round(peer: Peer, call: bytes, holder: Message) -> tuple[Any, ...]:

@@ -12,10 +12,11 @@ from contextlib import suppress
 from typing import Any, Final
 
 from execproof.gateway import mcp_messages as rpc
+from execproof.gateway import strictjson
 from execproof.gateway.desk import Client, Desk
 from execproof.gateway.limits import MAX_EXPANDED_BYTES, MAX_REQUEST_BYTES, MAX_RUNNING, MIB
 from execproof.gateway.mcp_messages import Message
-from execproof.gateway.mcp_relay import Peer, Relay, ids_in
+from execproof.gateway.mcp_relay import Peer, Relay
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 
@@ -113,7 +114,7 @@ class _Pipes:
     async def _ask(self, request: Message) -> Message:
         answer = self._own_requests[request["id"]] = asyncio.Future[Message]()
         try:
-            await self._send(rpc.encoded(request))
+            await self._send(strictjson.encode(request))
             return await answer
         finally:
             del self._own_requests[request["id"]]
@@ -125,11 +126,11 @@ class _Pipes:
                 line = await self._from_server.readline()
                 if not line:
                     return
-                messages, batch = rpc.split(line, from_server=True) if line.strip() else ([], False)
+                messages, batch = rpc.split(line, from_server=True)
             except ValueError as error:
                 log.warning("a line from the MCP server is dropped: %s", error)
                 why = f"the MCP server's answer is dropped: {error}"
-                for reply in await self._relay.abandon(self._peer, ids_in(line), why):
+                for reply in await self._relay.abandon(self._peer, rpc.ids_in(line), why):
                     self._tell(reply)
                 continue
             for message, _ in messages:

@@ -26,8 +26,7 @@ class ListingRefused(Exception):
 
 
 class ToolSchemas:
-    def __init__(self, new_id: Callable[[], str]) -> None:
-        self._new_id = new_id
+    def __init__(self) -> None:
         self._known: TTLCache[Hashable, dict[str, Any]] = TTLCache(_MAX_SESSIONS, KEEP_SECONDS)
 
     def forget(self) -> None:
@@ -51,7 +50,7 @@ class ToolSchemas:
         schemas: dict[str, Any] = {}
         for _ in range(_MAX_PAGES):
             answer = await ask(
-                {"jsonrpc": "2.0", "id": self._new_id(), "method": "tools/list", "params": params}
+                {"jsonrpc": "2.0", "id": rpc.new_id(), "method": "tools/list", "params": params}
             )
             if (error := answer.get("error")) and rpc.id_of(error, "code") != rpc.NO_METHOD:
                 raise ListingRefused(error)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -45,9 +45,10 @@ def documented_app(**options: Any) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # it would export unmasked requests
         **options,
     )
-    app.include_router(api.router)
+    app.router.routes += api.router.routes
     return app
 
 
@@ -62,7 +63,7 @@ def make_app(guard: Guard, options: Options) -> FastAPI:
         yield
         stop.set()
         await chores
-        await mcp.transport.aclose()
+        await mcp.http.close()
         desk.close()
         spans.catch_up(time.time() + ROOTED_SECONDS)
         spans.inbox.close()
@@ -70,7 +71,7 @@ def make_app(guard: Guard, options: Options) -> FastAPI:
 
     app = documented_app(lifespan=lifespan, exception_handlers={HTTPException: _no_route})
     app.state.desk, app.state.spans, app.state.retries = desk, spans, api.Retries(options.call_seconds)
-    app.router.routes += [
+    app.router.routes[:0] = [
         Route(ENVOY + "{path:path}", envoy.check, methods=envoy.METHODS),
         Route("/mcp/{name}", mcp.serve, methods=["GET", "POST", "DELETE"]),
         Route("/v1/traces", otlp.receive, methods=["POST"]),
@@ -96,7 +97,5 @@ async def _repeat(chore: Callable[[], None], stop: asyncio.Event) -> None:
         except Exception:
             log.exception("the gateway will try again")
             pause = 10
-        try:
+        with suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), pause)
-        except TimeoutError:
-            continue

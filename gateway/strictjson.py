@@ -58,6 +58,14 @@ def parse(data: bytes, *, any_text: bool = False) -> Any:
     return value
 
 
+def encode(value: Any) -> bytes:
+    """Whatever `parse` gave, as JSON again."""
+    try:
+        return to_json(value)
+    except UnicodeError:  # half a surrogate pair, which only an escape can spell
+        return json.dumps(value, default=float).encode()
+
+
 def _is_too_deep(value: Any) -> bool:
     level = [value] if type(value) in (dict, list) else []
     for _ in range(MAX_DEPTH):

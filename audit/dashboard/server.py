@@ -35,7 +35,12 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
 def build_app(access: StoreAccess, sessions: Sessions, url: SplitResult, policies: Path | None) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # FastAPI's own telemetry would export the sign-in link.
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     app.state.context = Context(access, Approvals(open_state(access.settings)), policies)
     app.state.sessions, app.state.url = sessions, url
     app.add_middleware(Gate, sessions=sessions, url=url)
