@@ -232,7 +232,7 @@ def _check_trace(
 ) -> VerifiedTrace:
     """Step 5."""
     check = TraceCheck(trace.trace_id, seals, grounds, trace.withheld)
-    events = list(check.events(trace.rows))
+    events = [checked for run in check.runs(trace.rows) for checked in run]
     if check.size > check.sealed or not events:
         raise check.fault(check.sealed, "no seal covers it")
     index, seal = next(pair for pair in seals if pair[1].size == check.size)

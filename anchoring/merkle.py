@@ -14,17 +14,22 @@ from execproof.schemas.errors import EvidenceError
 
 HASH_SIZE = 32
 EMPTY_ROOT = sha256().digest()
+_LEAF, _NODE = sha256(b"\0"), sha256(b"\1")  # OpenSSL copies a hash faster than it starts one
 
 NodeReader = Callable[[Sequence[tuple[int, int]]], Sequence[bytes]]
 """Returns the hashes of the given (level, index) nodes, in order. Called once for each proof."""
 
 
 def leaf_hash(data: bytes) -> bytes:
-    return sha256(b"\0" + data).digest()
+    digest = _LEAF.copy()
+    digest.update(data)
+    return digest.digest()
 
 
 def node_hash(left: bytes, right: bytes) -> bytes:
-    return sha256(b"\1" + left + right).digest()
+    digest = _NODE.copy()
+    digest.update(left + right)
+    return digest.digest()
 
 
 class Frontier:
@@ -44,15 +49,22 @@ class Frontier:
 
     def append(self, leaf_hash: bytes) -> list[bytes]:
         """Add leaf number n. Item `level` of the result is the new node (level, n >> level)."""
-        completed = [leaf_hash]
-        node, index, hashes = leaf_hash, self.size, self.hashes
-        while index & 1:
-            node = node_hash(hashes.pop(), node)
-            completed.append(node)
-            index >>= 1
-        hashes.append(node)
-        self.size += 1
-        return completed
+        return [nodes[0] for nodes in self.extend([leaf_hash])]
+
+    def extend(self, leaf_hashes: Iterable[bytes]) -> list[list[bytes]]:
+        """Add leaves. Item `level` of the result holds the new nodes of that level."""
+        nodes, levels, edge = list(leaf_hashes), [], []
+        before, self.size = self.size, self.size + len(nodes)
+        while nodes:
+            levels.append(nodes)
+            if before & 1:
+                nodes = [self.hashes.pop(), *nodes]
+            if len(nodes) & 1:
+                edge.append(nodes[-1])
+            nodes = list(map(node_hash, nodes[::2], nodes[1::2]))
+            before >>= 1
+        self.hashes += reversed(edge)
+        return levels
 
     def root(self) -> bytes:
         return _fold(self.hashes) if self.size else EMPTY_ROOT
@@ -62,12 +74,9 @@ class Tree:
     """A whole tree in memory."""
 
     def __init__(self, leaf_hashes: Iterable[bytes]) -> None:
-        level = list(leaf_hashes)
-        self.size = len(level)
-        self._levels = [level]
-        while len(level) > 1:
-            level = list(map(node_hash, level[::2], level[1::2]))
-            self._levels.append(level)
+        frontier = Frontier()
+        self._levels = frontier.extend(leaf_hashes)
+        self.size = frontier.size
 
     def read(self, nodes: Sequence[tuple[int, int]]) -> list[bytes]:
         return [self._levels[level][index] for level, index in nodes]

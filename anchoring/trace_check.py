@@ -4,17 +4,19 @@ The numbered steps are those under "A trace" in docs/evidence.md.
 """
 
 import struct
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
+
+import msgspec
 
 from execproof.anchoring import chains
 from execproof.anchoring.merkle import Frontier, leaf_hash
 from execproof.policies.recorded import UNREADABLE, detail_of
 from execproof.policies.replay import (
     MISMATCH,
+    NO_VERDICT,
     NOT_RECOMPUTABLE,
     UNKNOWN_POLICY,
     VERDICT_DISPUTED,
@@ -29,7 +31,7 @@ from execproof.schemas import findings
 from execproof.schemas.entries import Seal, Tombstones
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.events import SALT_BYTES, commit_to_body, hash_event, policy_digest, run_message
-from execproof.schemas.findings import Finding, digest_findings
+from execproof.schemas.findings import Finding, FindingsDigest
 from execproof.schemas.keys import PublicKey
 from execproof.schemas.stored import RunSignature, StoredEvent
 
@@ -37,7 +39,7 @@ CACHED_POLICY_SETS = 256
 _CHAIN_FINDINGS = {chains.GAP: findings.GAP, chains.FORK: findings.FORK}
 
 
-class CheckedEvent(NamedTuple):
+class CheckedEvent(msgspec.Struct, gc=False):
     row: StoredEvent
     hash: bytes
     outcome: str  # what became of its verdict: one of the constants in policies.replay
@@ -91,7 +93,7 @@ def check_policy_text(digest: str, text: str) -> None:
 
 
 class TraceCheck:
-    """Exhaust `events`; the attributes then describe the trace. Failures raise EvidenceError."""
+    """Exhaust `runs`; the attributes then describe the trace. Failures raise EvidenceError."""
 
     def __init__(
         self,
@@ -105,39 +107,41 @@ class TraceCheck:
         self.size = 0
         self.sealed = max((seal.size for _, seal in seals), default=0)
         self.erased = 0
-        self.outcomes: Counter[str] = Counter()
         self.forged: list[str] = []  # verdicts that the policies do not give, which the worker reported
         self.disputes: list[Dispute] = []
-        self.findings: list[tuple[int, Finding]] = []
+        self.violations = 0
         self.chains = chains.Chains()
         self._seals = seals
         self._due = sorted(seals, key=lambda pair: -pair[1].size)
         self._grounds = grounds
         self._withheld = withheld
         self._tree = Frontier()
+        self._findings = FindingsDigest()
         self._replay = TraceReplay()
         self._previous: dict[bytes, bytes] = {}  # by hash, of every signed event so far
         self._whole = True  # no body so far is absent
 
-    def events(self, rows: Iterable[StoredEvent]) -> Iterator[CheckedEvent]:
-        """Yields an event only once the signature over it has been checked."""
-        run: list[tuple[StoredEvent, bytes]] = []
-        for row in rows:
-            due = self.size + len(run)
+    def runs(self, rows: Iterable[StoredEvent]) -> Iterator[list[CheckedEvent]]:
+        """Yields events only once the signature over them has been checked."""
+        run: list[CheckedEvent] = []
+        for due, row in enumerate(rows):
             if row.seq != due:  # step 1
                 raise self.fault(min(due, row.seq), "it is missing" if row.seq > due else "it is there twice")
-            if run and row.event.previous != run[-1][1]:
+            if run and row.event.previous != run[-1].hash:
                 self._check_bridge(run[-1], row)
-            run.append((row, self._hash(row)))
+            run.append(CheckedEvent(row, self._hash(row), NO_VERDICT))
             if row.signed:
                 self._check_signature(run, row.signed)
-                for signed_row, event_hash in run:
-                    yield self._accept(signed_row, event_hash)
+                start = self.size
+                while self.size <= due:  # a seal is checked where it ends, even inside a run
+                    stop = max(self._due[-1][1].size, self.size + 1) if self._due else due + 1
+                    self._accept(run[self.size - start : stop - start])
+                yield run
                 run = []
         if self._due and self.size + len(run) < self.sealed:
             raise self.fault(self.size + len(run), f"it is missing: {self.sealed} events were sealed")
         if run:
-            raise self.fault(run[0][0].seq, "no writer signed it")
+            raise self.fault(run[0].row.seq, "no writer signed it")
 
     def fault(self, seq: int, problem: str) -> EvidenceError:
         return EvidenceError(f"trace {self.trace_id}, event {seq}: {problem}")
@@ -159,18 +163,18 @@ class TraceCheck:
         except (ValueError, struct.error):
             raise self.fault(row.seq, "its header is out of range") from None
 
-    def _check_bridge(self, earlier: tuple[StoredEvent, bytes], row: StoredEvent) -> None:
+    def _check_bridge(self, earlier: CheckedEvent, row: StoredEvent) -> None:
         """Step 3. A run's middle may have arrived first, under its own signature."""
         link: bytes | None = row.event.previous
-        while link is not None and link != earlier[1]:
+        while link is not None and link != earlier.hash:
             link = self._previous.get(link)
         if link is None:
             problem = f"it is not the event that event {row.seq} follows; one was changed, moved or inserted"
-            raise self.fault(earlier[0].seq, problem)
+            raise self.fault(earlier.row.seq, problem)
 
-    def _check_signature(self, run: Sequence[tuple[StoredEvent, bytes]], signed: RunSignature) -> None:
+    def _check_signature(self, run: Sequence[CheckedEvent], signed: RunSignature) -> None:
         """Step 4."""
-        first, (last, last_hash) = run[0][0], run[-1]
+        first, last, last_hash = run[0].row, run[-1].row, run[-1].hash
         key = self._grounds.writers.get(signed.key_id)
         if key is None:
             raise self.fault(first.seq, f"it is signed by key {signed.key_id[:32]}, which is not trusted")
@@ -187,31 +191,33 @@ class TraceCheck:
             )
         self.chains.recovered |= signed.recovered
 
-    def _accept(self, row: StoredEvent, event_hash: bytes) -> CheckedEvent:
-        event = row.event
-        if event_hash in self._previous:  # step 5
-            raise self.fault(row.seq, "it repeats an earlier event")
-        self._previous[event_hash] = event.previous
-        fault = self.chains.add(event, event_hash)
-        if fault and all(found.policy_id != _CHAIN_FINDINGS[fault] for found in row.findings):
-            raise self.fault(row.seq, f"its writer's chain has a {fault} here that the worker did not see")
-        outcome = self._recompute(row)
-        self.outcomes[outcome] += 1
-        if row.findings:
-            self.findings += [(row.seq, found) for found in row.findings]
-        self._tree.append(leaf_hash(event_hash))
-        self.size += 1
+    def _accept(self, part: Sequence[CheckedEvent]) -> None:
+        hashes = [checked.hash for checked in part]
+        faults = self.chains.extend([checked.row.event for checked in part], hashes)
+        replay, sets, previous = self._replay, self._grounds.sets.get, self._previous
+        for at, checked in enumerate(part):
+            row = checked.row
+            if checked.hash in previous:  # step 5
+                raise self.fault(row.seq, "it repeats an earlier event")
+            previous[checked.hash] = row.event.previous
+            if at in faults and all(found.policy_id != _CHAIN_FINDINGS[faults[at]] for found in row.findings):
+                problem = f"its writer's chain has a {faults[at]} here that the worker did not see"
+                raise self.fault(row.seq, problem)
+            if not row.event.salt:
+                self._whole = False
+            found = replay.feed(row.event, sets)
+            checked.outcome = replay.outcome
+            if found or row.findings:
+                checked.outcome = self._compare_findings(row, found, checked.outcome)
+                self._findings.add(row.seq, row.findings)
+                self.violations += len(row.findings)
+        self._tree.extend(map(leaf_hash, hashes))
+        self.size += len(part)
         while self._due and self._due[-1][1].size <= self.size:
             self._check_seal(*self._due.pop())
-        return CheckedEvent(row, event_hash, outcome)
 
-    def _recompute(self, row: StoredEvent) -> str:
+    def _compare_findings(self, row: StoredEvent, found: Sequence[Finding], outcome: str) -> str:
         """Step 6: the worker reported all that the event's own policy set finds."""
-        self._whole = self._whole and bool(row.event.salt)
-        found = self._replay.feed(row.event, self._grounds.sets.get)
-        outcome = self._replay.outcome
-        if not found and not row.findings:
-            return outcome
         again = {one.policy_id: one for one in found}
         recorded = {one.policy_id: one for one in row.findings}
         if UNKNOWN_POLICY in again and UNKNOWN_POLICY not in recorded:
@@ -262,7 +268,7 @@ class TraceCheck:
         """Step 7."""
         for name, sealed, found in (
             ("events", seal.root, self._tree.root().hex()),
-            ("findings", seal.findings, digest_findings(self.findings)),
+            ("findings", seal.findings, self._findings.hex()),
             ("faults", seal.faults, self.chains.faults()),
         ):
             if sealed != found:

@@ -15,7 +15,8 @@ from execproof.sinks.store import Store
 
 _NOBODY = ("", "")
 _VIOLATION = Violation.__struct_fields__
-_Identity = tuple[str, str]  # user and session
+_Allowed = tuple[tuple[str, str], ...]  # the users and sessions that a row may show, the signed one first
+_ONLY_NOBODY: _Allowed = (_NOBODY,)
 
 
 class Summary(NamedTuple):
@@ -67,51 +68,56 @@ class ColumnCheck:
         for stored in copies.violations:
             self._violations.setdefault(stored[2], []).append(stored)
         self._tombstones = tombstones
-        self._writers: dict[bytes, tuple[_Identity, bool]] = {}  # and whether that may be forgotten
+        self._writers: dict[bytes, _Allowed] = {}
+        self._started = 0
 
-    def events(
+    def runs(
         self, rows: Iterable[StoredEvent], seals: Sequence[tuple[int, Seal]], settled: int
-    ) -> Iterator[CheckedEvent]:
+    ) -> Iterator[list[CheckedEvent]]:
         """The summary must show the seals among the log's first `settled` entries."""
-        check, cover, started = self._check, self._tombstones.cover, 0
-        for checked in check.events(rows):
+        for run in self._check.runs(rows):
+            self._check_run(run)
+            yield run
+        if self._violations:
+            problem = "it has a violation row, but there is no such event"
+            raise self._check.fault(min(self._violations), problem)
+        self._check_summary(seals, settled)
+
+    def _check_run(self, run: Iterable[CheckedEvent]) -> None:
+        fault, cover, writers = self._check.fault, self._tombstones.cover, self._writers
+        for checked in run:
             row = checked.row
             event = row.event
             covered = cover(event)
             if event.kind == START:
-                self._writers[event.writer] = (
-                    identity_of(event),
-                    covered or row.started < self._tombstones.before,
+                forgettable = covered or row.started < self._tombstones.before
+                writers[event.writer] = (
+                    (identity_of(event), _NOBODY) if forgettable else (identity_of(event),)
                 )
             elif covered and event.salt:
                 self.unerased += 1
-            identity, forgettable = self._writers.get(event.writer, (_NOBODY, False))
-            allowed = [identity if event.salt else _NOBODY]
-            if covered or forgettable:
-                allowed.append(_NOBODY)
+            allowed = writers.get(event.writer, _ONLY_NOBODY) if event.salt else _ONLY_NOBODY
+            if covered:
+                allowed += _ONLY_NOBODY
             if not row.seq:
-                started = event.time
+                self._started = event.time
                 self._check_start(row, allowed)
-            if row.started != started:
-                raise check.fault(row.seq, "its column started is not the time of the trace's first event")
+            if row.started != self._started:
+                raise fault(row.seq, "its column started is not the time of the trace's first event")
             if (row.user_id, row.session) not in allowed:
                 column = "user_id" if row.user_id != allowed[0][0] else "session"
-                raise check.fault(row.seq, f"its column {column} is not what was signed")
+                raise fault(row.seq, f"its column {column} is not what was signed")
             if row.findings or row.seq in self._violations:
                 self._check_violations(row, allowed)
-            yield checked
-        if self._violations:
-            raise check.fault(min(self._violations), "it has a violation row, but there is no such event")
-        self._check_summary(seals, settled)
 
-    def _check_start(self, first: StoredEvent, allowed: list[_Identity]) -> None:
+    def _check_start(self, first: StoredEvent, allowed: _Allowed) -> None:
         if summary := self._summary:
             if (summary.started, summary.agent) != (first.event.time, first.event.agent):
                 raise self._wrong_summary("has another start or agent than was signed")
             if (summary.user_id, summary.session) not in allowed:
                 raise self._wrong_summary("has another user_id or session than was signed")
 
-    def _check_violations(self, row: StoredEvent, allowed: list[_Identity]) -> None:
+    def _check_violations(self, row: StoredEvent, allowed: _Allowed) -> None:
         due = {found.policy_id: found for found in row.findings}
         for stored in self._violations.pop(row.seq, ()):
             claimed = dict(zip(_VIOLATION, stored, strict=True))

@@ -66,9 +66,8 @@ def check_stored_trace(
     check = TraceCheck(
         trace_id, seals, Grounds(trust.keys_of(WRITER), tombstones, PolicyTexts(store.policy_text))
     )
-    return check, list(
-        ColumnCheck(check, copies, tombstones).events(rows, seals, latest.size if latest else 0)
-    )
+    runs = ColumnCheck(check, copies, tombstones).runs(rows, seals, latest.size if latest else 0)
+    return check, [checked for run in runs for checked in run]
 
 
 def read_tombstones(store: Store, trust: Trust, tombstones: Tombstones, start: int = 0) -> None:

@@ -15,7 +15,7 @@ from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.anchors.history import Reading
 from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, verify_checkpoint
 from execproof.anchoring.evidence import add_tombstone, unsettled
-from execproof.anchoring.trace_check import Grounds, PolicyTexts, TraceCheck, check_policy_text
+from execproof.anchoring.trace_check import CheckedEvent, Grounds, PolicyTexts, TraceCheck, check_policy_text
 from execproof.anchoring.trust import Trust
 from execproof.audit import pages
 from execproof.audit.columns import ColumnCheck, Copies
@@ -244,24 +244,28 @@ class _StoreCheck:
         report = self.report
         check = TraceCheck(trace_id, seals, self._grounds)
         columns = ColumnCheck(check, copies, self._tombstones)
+        # An erasure starts its user's counters afresh.
+        counted = bytes.fromhex(trace_id) not in self._tombstones.trace_ids
+        outcomes: Counter[str] = Counter()
         try:
-            for row, _, outcome in columns.events(rows, seals, report.size):
-                # A mismatch is on record already, and an erasure starts its user's counters afresh.
-                if outcome != MISMATCH and row.event.trace_id not in self._tombstones.trace_ids:
-                    self._counters.add(row.event, row.seq)
+            for run in columns.runs(rows, seals, report.size):
+                outcomes.update([checked.outcome for checked in run])
+                for checked in run if counted else ():
+                    if checked.row.event.detail and checked.outcome != MISMATCH:  # which is on record already
+                        self._counters.add(checked.row.event, checked.row.seq)
         except EvidenceError as error:
             rechecked = self._recheck(trace_id, seals, copies)
             if rechecked is None:
                 self.fail(str(error))
                 return
-            check = rechecked
+            check, outcomes = rechecked[0], Counter(checked.outcome for checked in rechecked[1])
         report.traces += 1
         report.events += check.size
-        report.violations += len(check.findings)
+        report.violations += check.violations
         report.erased += check.erased
         report.unerased += columns.unerased
         report.pending += check.size - max((seal.size for at, seal in seals if at < report.size), default=0)
-        report.outcomes.update(check.outcomes)
+        report.outcomes.update(outcomes)
         report.forged += check.forged[: MAX_NAMED - len(report.forged)]
         for dispute in check.disputes:
             report.disputes += 1
@@ -271,7 +275,9 @@ class _StoreCheck:
         if check.size == check.sealed:
             report.faults.update(check.chains.faults())
 
-    def _recheck(self, trace_id: str, seals: Sequence[tuple[int, Seal]], copies: Copies) -> TraceCheck | None:
+    def _recheck(
+        self, trace_id: str, seals: Sequence[tuple[int, Seal]], copies: Copies
+    ) -> tuple[TraceCheck, list[CheckedEvent]] | None:
         """An erasure or a new key can overtake the check, so a trace that they touch is read afresh."""
         if self.failures >= MAX_NAMED:
             return None
@@ -284,7 +290,7 @@ class _StoreCheck:
         if not erased and trust == self._trust:
             return None
         try:
-            return check_stored_trace(self._store, trace_id, self._trust, seals)[0]
+            return check_stored_trace(self._store, trace_id, self._trust, seals)
         except EvidenceError:
             return None
 

@@ -3,6 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
+from execproof.policies.claims import Claims
 from execproof.policies.counters import Demand
 from execproof.policies.judging import STORE_DOWN, Judgement, judge, obstacle_to_counting
 from execproof.policies.ledger import spans_to_note
@@ -11,7 +12,7 @@ from execproof.policies.rules import Plan
 from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.step import ACTION_STAGE, BY_STORE, BY_WRITER, NO, UNANSWERED, Count, Record, Step
-from execproof.policies.values import EXACT, ZERO, Doubt, Unknown
+from execproof.policies.values import EXACT, Doubt, Unknown
 from execproof.schemas.events import BLOCKED, Event
 
 
@@ -114,16 +115,14 @@ def _check_count(
         return
     # Threads record in another order than they count, so the ordinals are compared, not the order.
     series = (policies.name, name, *demand.series[1:])
-    known = writer.totals.setdefault(series, {0: (ZERO, None)})
-    claims = [(seen, total)] if added is None else [(seen, total), (seen + 1, EXACT.add(total, added))]
-    for ordinal, claimed in claims:
-        if known.setdefault(ordinal, (claimed, None))[0] != claimed:
+    series = (policies.name, name, *demand.series[1:])
+    known = writer.counts = writer.counts or Claims()
+    totals = [total] if added is None else [total, EXACT.add(total, added)]
+    for ordinal, claimed in enumerate(totals, seen):
+        if ordinal and not known.admit((series, ordinal), claimed.as_integer_ratio()):
             raise Contradiction(f"the total of the counter {name} is not what this trace added")
-    if added is not None:
-        after, adder = known[seen + 1]
-        if adder not in (None, (action_id,)):
-            raise Contradiction(f"the counter {name} leaves out an earlier call of this trace")
-        known[seen + 1] = after, (action_id,)
+    if added is not None and not known.admit((series, seen + 1, "added by"), action_id):
+        raise Contradiction(f"the counter {name} leaves out an earlier call of this trace")
 
 
 def _check_facts(facts: dict[str, int], writer: Writer, event: Event) -> None:

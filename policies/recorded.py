@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from execproof.policies.claims import Claims
 from execproof.policies.scope import Masked
 from execproof.policies.step import ACTION_STAGE, RESULT_STAGE, USAGE_STAGE, Record, Step
 from execproof.policies.values import UNKNOWN
@@ -56,38 +57,39 @@ def content_of(event: Event | None) -> Any:
         return None
 
 
-class Writer:
+class Writer(msgspec.Struct, gc=False):
     """What is remembered of one writer's chain."""
 
-    def __init__(self) -> None:
-        self.next = 0
-        self.broken = False  # an event is missing or erased
-        self.start: tuple[Event, Detail] | None = None
-        self.identity: tuple[Any, Any] | None = None  # context and session, once decoded
-        self.instructions: dict[int, tuple[Event, Detail]] = {}
-        self.running: dict[Any, tuple[Event, Detail]] = {}  # by action id
-        self.denied: set[Any] = set()
-        self.attempted: set[str] = set()
-        self.ended: dict[str, int] = {}  # when each tool first returned or raised
-        self.succeeded: dict[str, int] = {}
-        self.totals: dict[tuple[str, ...], dict[int, tuple[Decimal, Any]]] = {}  # of trace counters
+    next: int = 0
+    broken: bool = False  # an event is missing or erased
+    start: tuple[Event, Detail] | None = None
+    identity: tuple[Any, Any] | None = None  # context and session, once decoded
+    instructions: dict[int, tuple[Event, Detail]] = {}
+    running: dict[Any, tuple[Event, Detail]] = {}  # by action id
+    attempted: set[str] = set()
+    ended: dict[str, int] = {}  # when each tool first returned or raised
+    succeeded: dict[str, int] = {}
+    denied: Claims | None = None  # action ids
+    counts: Claims | None = None  # of trace counters: each ordinal's total, and the call that added it
 
 
-class RecordedTrace:
+class RecordedTrace(msgspec.Struct, gc=False):
     """For each event in order, call `enter`, then `step` as needed, then `leave`."""
 
-    def __init__(self) -> None:
-        self.writers: dict[bytes, Writer] = {}
-        self.attempted: set[str] = set()
-        self.succeeded: set[str] = set()
-        self.has_gap = False
-        self._instruction: tuple[Event, Detail] | None = None  # the latest of any writer
+    writers: dict[bytes, Writer] = {}
+    attempted: set[str] = set()
+    succeeded: set[str] = set()
+    has_gap: bool = False
+    _instruction: tuple[Event, Detail] | None = None  # the latest of any writer
 
     def enter(self, event: Event) -> Writer:
-        writer = self.writers.get(event.writer) or self.writers.setdefault(event.writer, Writer())
+        writer = self.writers.get(event.writer)
+        if writer is None:
+            writer = self.writers[event.writer] = Writer()
         if event.position != writer.next:
             writer.broken = self.has_gap = True
-        writer.broken |= event.erased
+        if not event.salt:
+            writer.broken = True
         writer.next = event.position + 1
         return writer
 
@@ -95,7 +97,8 @@ class RecordedTrace:
         kind, tool = event.kind, event.tool
         if kind == events.ACTION:
             if event.flags & BLOCKED:
-                writer.denied.add(detail.id)
+                writer.denied = writer.denied or Claims()
+                writer.denied.admit(detail.id)
             else:
                 writer.running[detail.id] = event, detail
                 writer.attempted.add(tool)

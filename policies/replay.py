@@ -45,6 +45,7 @@ Lookup = Callable[[str], PolicySet | None]
 
 _ALLOWED = Judgement(ALLOW, {})
 _CALLS = (events.ACTION, events.OBSERVATION)
+_ALWAYS_READ = frozenset({*_CALLS, events.APPROVAL})
 _MAX_TEXT = 1000
 
 
@@ -63,15 +64,26 @@ class TraceReplay:
 
     def feed(self, event: Event, sets: Lookup, audit: Sequence[PolicySet] = ()) -> list[Finding]:
         """One finding for each policy that the event broke. Feed every event, in the order of `seq`."""
-        self.outcome, self.unevaluated, self._found = NO_VERDICT, (), {}
+        self.outcome, self.unevaluated = NO_VERDICT, ()
         writer = self._trace.enter(event)
+        detail = NO_DETAIL
+        # Most of a conversation is text with no verdict, which only an auditing set could object to.
+        if event.detail or event.verdict or audit or event.kind in _ALWAYS_READ:
+            detail = self._read(event, writer, sets, audit)
+        self._trace.leave(writer, event, detail)
+        if not self._found:
+            return []
+        found, self._found = self._found, {}
+        return list(found.values())
+
+    def _read(self, event: Event, writer: Writer, sets: Lookup, audit: Sequence[PolicySet]) -> Detail:
         try:
             detail = detail_of(event)
         except UNREADABLE:
             detail = NO_DETAIL
             if event.kind in STAGES:
                 self._mismatch("the event's detail cannot be read")
-        if event.erased:
+        if not event.salt:
             self.outcome = NOT_RECOMPUTABLE if event.verdict else NO_VERDICT
         elif event.kind in STAGES:
             try:
@@ -83,12 +95,7 @@ class TraceReplay:
         elif event.kind == events.NOTICE and detail.finding:
             name = detail.finding.get("policy_id", "notice")[:_MAX_TEXT].removeprefix(BUILT_IN)
             self._alert(BUILT_IN + name, detail.finding.get("reason", "")[:_MAX_TEXT])
-        self._trace.leave(writer, event, detail)
-        return list(self._found.values())
-
-    def restore(self, event: Event, sets: Lookup = lambda _: None, audit: Sequence[PolicySet] = ()) -> None:
-        """Take in an event whose findings are already stored. Trace counters need the same sets as `feed`."""
-        self.feed(event, sets, audit)
+        return detail
 
     def _examine(
         self, event: Event, detail: Detail, writer: Writer, sets: Lookup, audit: Sequence[PolicySet]
@@ -139,7 +146,12 @@ class TraceReplay:
         imported = event.flags & IMPORTED
         if event.verdict in (DENY, REQUIRE_APPROVAL) and not event.flags & BLOCKED and not imported:
             self._alert(DENIED_CALL_RAN, "the step was refused and went ahead")
-        if event.kind == events.OBSERVATION and detail.id is not None and detail.id in writer.denied:
+        if (
+            writer.denied
+            and event.kind == events.OBSERVATION
+            and detail.id is not None
+            and detail.id in writer.denied
+        ):
             self._alert(DENIED_CALL_RAN, "a call that was blocked has a result")
         if self._registered is not None and event.kind == events.ACTION and not imported:
             digest = detail.policy.set if detail.policy else None

@@ -14,7 +14,7 @@ class Seal(msgspec.Struct, frozen=True, tag="seal", forbid_unknown_fields=True):
     trace_id: str
     size: int
     root: str  # RFC 6962 root over the events' hashes, in hex
-    findings: str  # see digest_findings
+    findings: str  # see FindingsDigest
     audits: tuple[str, ...]  # digests of the worker's own policy sets and models
     rules: str  # of evaluation, by which the worker judged; see policies/semantics.py
     faults: tuple[str, ...]  # any of "fork", "gap", "recovered", "unfinished"

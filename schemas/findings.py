@@ -27,15 +27,23 @@ class Finding(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True)
     notify: tuple[str, ...] = ()  # the policy's `on_violation` entries
 
 
-def digest_findings(findings: Sequence[tuple[int, Finding]]) -> str:
-    """A seal's commitment to the `(seq, finding)` pairs of its trace, in the order found."""
-    digest = sha256(b"execproof/findings/v1\0")
-    for seq, found in findings:
-        texts = [found.policy_id, found.effect, found.reason, found.source, *found.notify]
-        digest.update(seq.to_bytes(8) + bytes([found.blocked]) + len(texts).to_bytes(4))
-        for text in map(str.encode, texts):
-            digest.update(len(text).to_bytes(4) + text)
-    return digest.hexdigest()
+class FindingsDigest:
+    """A seal's commitment to the findings of its trace, in the order found."""
+
+    __slots__ = ("_digest",)
+
+    def __init__(self) -> None:
+        self._digest = sha256(b"execproof/findings/v1\0")
+
+    def add(self, seq: int, findings: Sequence[Finding]) -> None:
+        for found in findings:
+            texts = [found.policy_id, found.effect, found.reason, found.source, *found.notify]
+            self._digest.update(seq.to_bytes(8) + bytes([found.blocked]) + len(texts).to_bytes(4))
+            for text in map(str.encode, texts):
+                self._digest.update(len(text).to_bytes(4) + text)
+
+    def hex(self) -> str:
+        return self._digest.hexdigest()
 
 
 def to_datetime(micros: int) -> datetime:

@@ -82,11 +82,11 @@ class _TraceJudge:
         self._replay = TraceReplay(registered)
         self._scorer = auditor.anomalies.scorer()
 
-    def feed(self, event: Event, seq: int) -> list[Finding]:
-        found = self._replay.feed(event, self._auditor.recorded.get, self._auditor.sets)
-        return found + self._scorer.feed(event) if self._scorer else found
-
-    def restore(self, event: Event) -> None:
-        self._replay.restore(event, self._auditor.recorded.get, self._auditor.sets)
+    def feed(self, events: Sequence[Event], start: int) -> dict[int, list[Finding]]:
+        feed, recorded, own = self._replay.feed, self._auditor.recorded.get, self._auditor.sets
+        found = {seq: some for seq, event in enumerate(events, start) if (some := feed(event, recorded, own))}
         if self._scorer:
-            self._scorer.feed(event)
+            for seq, event in enumerate(events, start):
+                if anomalies := self._scorer.feed(event):
+                    found.setdefault(seq, []).extend(anomalies)
+        return found

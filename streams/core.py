@@ -6,6 +6,8 @@ A trace's leaf order is the order in which its runs arrive, so replaying a parti
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from execproof.anchoring import chains
 from execproof.anchoring.merkle import Frontier, leaf_hash
 from execproof.policies.semantics import own_rules
@@ -27,7 +29,7 @@ from execproof.schemas.events import (
     link,
     run_message,
 )
-from execproof.schemas.findings import Finding, Violation, digest_findings
+from execproof.schemas.findings import Finding, FindingsDigest, Violation
 from execproof.schemas.keys import PublicKey
 from execproof.schemas.stored import RunSignature, StoredEvent, TraceSummary
 
@@ -41,9 +43,8 @@ _NOBODY = ("", "")
 class Judge(Protocol):
     """Audits the events of one trace, in order."""
 
-    def feed(self, event: Event, seq: int) -> list[Finding]: ...
-
-    def restore(self, event: Event) -> None: ...
+    def feed(self, events: Sequence[Event], start: int) -> dict[int, list[Finding]]:
+        """Findings by `seq`, of the events that have any. `start` is the first event's."""
 
 
 def check_run(run: Run, keys: Mapping[str, PublicKey]) -> list[bytes]:
@@ -91,7 +92,7 @@ class TraceState:
         self._judge = judge
         self._chains = chains.Chains()
         self._tree = Frontier()
-        self._findings: list[tuple[int, Finding]] = []
+        self._findings = FindingsDigest()
         self._identities: dict[bytes, tuple[str, str]] = {}
         self._whole_writer: bytes | None = None
 
@@ -103,54 +104,62 @@ class TraceState:
     def ready_to_seal(self) -> bool:
         return self.unsealed and (self._chains.ended or self.critical)
 
-    def restore(self, row: StoredEvent) -> None:
-        self._grow(row.event, hash_event(row.event), row.signed)
-        self._judge.restore(row.event)
-        self._findings += [(row.seq, finding) for finding in row.findings]
+    def restore(self, rows: Sequence[StoredEvent]) -> None:
+        """Take in stored events, which keep the findings that they have."""
+        events = [row.event for row in rows]
+        self._judge.feed(events, self._tree.size)
+        self._grow(events, list(map(hash_event, events)))
+        for row in rows:
+            self._findings.add(row.seq, row.findings)
+            self._chains.recovered |= bool(row.signed and row.signed.recovered)
 
     def accept(self, run: Run, hashes: Sequence[bytes], tombstones: Tombstones) -> list[StoredEvent]:
         """Add the events of a checked run that are new, and return their rows."""
-        first, last = run.events[0], run.events[-1]
+        first, start = run.events[0], self._tree.size
         if first.flags & WHOLE and self._whole_writer not in (None, first.writer):
             return []
-        holds = self._chains.holds
-        new = [pair for pair in zip(run.events, hashes, strict=True) if not holds(*pair)]
-        if new and new[-1][0] is not last:
+        events, hashes = self._chains.unheld(run.events, hashes)
+        if not events:
+            return []
+        if events[-1] is not run.events[-1]:
             # Its signature would have no row to stand in.
             raise EvidenceError("the run fills a gap but overlaps a later run")
-        signature = RunSignature(first.position, run.key_id, run.recovered, run.signature)
-        rows = []
-        for event, event_hash in new:
-            seq, signed = self._tree.size, signature if event is last else None
-            # Judged before erasure, so that a replay finds what the first pass found.
-            found = self._judge.feed(event, seq)
-            if tombstones.cover(event):
-                event.erase()
-            if fault := self._grow(event, event_hash, signed):
-                found.append(_CHAIN_FINDINGS[fault])
-            if found:
-                found.sort(key=lambda finding: finding.policy_id)
-                self._findings += [(seq, finding) for finding in found]
-            user_id, session = self._identities.get(event.writer, _NOBODY) if event.salt else _NOBODY
-            rows.append(StoredEvent(event, self.summary.started, seq, user_id, session, signed, tuple(found)))
+        # Judged before erasure, so that a replay finds what the first pass found.
+        found = self._judge.feed(events, start)
+        if tombstones.before or first.trace_id in tombstones.trace_ids:
+            events = [_erased(event) if tombstones.cover(event) else event for event in events]
+        rows, faults = self._grow(events, hashes)
+        rows[-1].signed = RunSignature(first.position, run.key_id, run.recovered, run.signature)
+        self._chains.recovered |= run.recovered
+        for at, fault in faults.items():
+            found.setdefault(start + at, []).append(_CHAIN_FINDINGS[fault])
+        for seq in sorted(found):
+            row = rows[seq - start]
+            row.findings = tuple(sorted(found[seq], key=lambda finding: finding.policy_id))
+            self._findings.add(seq, row.findings)
         return rows
 
-    def _grow(self, event: Event, event_hash: bytes, signed: RunSignature | None) -> str | None:
-        summary = self.summary
-        if event.kind == START:
-            self._identities[event.writer] = identity_of(event)
-        if not self._tree.size:
-            summary.started, summary.agent = event.time, event.agent
-            summary.user_id, summary.session = self._identities.get(event.writer, _NOBODY)
-        if event.flags & WHOLE:
-            self._whole_writer = event.writer
-        if event.flags & CRITICAL and self._tree.size >= summary.sealed:
-            self.critical = True
-        if signed and signed.recovered:
-            self._chains.recovered = True
-        self._tree.append(leaf_hash(event_hash))
+    def _grow(
+        self, events: Sequence[Event], hashes: Sequence[bytes]
+    ) -> tuple[list[StoredEvent], dict[int, str]]:
+        """The events' rows, as yet without signatures or findings, and the faults of their chains."""
+        summary, identities, start, rows = self.summary, self._identities, self._tree.size, []
+        if not start:
+            summary.started, summary.agent = events[0].time, events[0].agent
+        for seq, event in enumerate(events, start):
+            if event.kind == START:
+                identities[event.writer] = identity_of(event)
+            if event.flags & WHOLE:
+                self._whole_writer = event.writer
+            if event.flags & CRITICAL and seq >= summary.sealed:
+                self.critical = True
+            user_id, session = identities.get(event.writer, _NOBODY) if event.salt else _NOBODY
+            rows.append(StoredEvent(event, summary.started, seq, user_id, session, None, ()))
+        if not start:
+            summary.user_id, summary.session = rows[0].user_id, rows[0].session
+        self._tree.extend(map(leaf_hash, hashes))
         summary.events = self._tree.size
-        return self._chains.add(event, event_hash)
+        return rows, self._chains.extend(events, hashes)
 
     def forget_identities(self) -> None:
         self._identities.clear()
@@ -161,7 +170,7 @@ class TraceState:
             trace_id=self.summary.trace_id,
             size=self._tree.size,
             root=self._tree.root().hex(),
-            findings=digest_findings(self._findings),
+            findings=self._findings.hex(),
             audits=audits,
             rules=own_rules(),
             faults=self._chains.faults(),
@@ -172,9 +181,17 @@ class TraceState:
         return seal
 
 
+def _erased(event: Event) -> Event:
+    """A copy, since a batch that fails is tried again and must still verify."""
+    blank = replace(event)
+    blank.erase()
+    return blank
+
+
 def violations_of(rows: Sequence[StoredEvent]) -> list[Violation]:
     return [
         Violation.of(finding, row.event, row.seq, row.user_id, row.session)
         for row in rows
+        if row.findings
         for finding in row.findings
     ]

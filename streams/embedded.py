@@ -44,7 +44,7 @@ class EmbeddedDriver:
         self._sequencer = None  # until it has succeeded
         now = time.time_ns() // 1000
         records = [(offset, now, entry) for offset, entry in enumerate(entries, sequencer.next_offset)]
-        sequencer.append(records, trusted=True)
+        sequencer.append(records)
         self._sequencer = sequencer
 
     def violations(self, violations: Sequence[Violation]) -> None:

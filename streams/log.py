@@ -5,22 +5,27 @@ their records, so even a stale sequencer builds the same tree. Rows are synced b
 signed, and the home remembers the largest checkpoint, so a store that was rolled back is not extended.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 
 from execproof.anchoring.checkpoint import Checkpoint, parse_checkpoint, sign_checkpoint
 from execproof.anchoring.merkle import Frontier, leaf_hash, root_at
 from execproof.anchoring.trust import authentic
-from execproof.schemas.entries import Entry, Erasure, Seal, leaf_data
+from execproof.schemas.entries import Entry, Erasure, Seal, Statement, leaf_data
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.files import write_whole
-from execproof.schemas.keys import Keyring
+from execproof.schemas.keys import Keyring, PublicKey, SigningKey
 from execproof.schemas.settings import Settings
 from execproof.schemas.stored import LogRow
 from execproof.sinks.store import Store
 
 _PAGE = 10_000
+_REMEMBERED = 20_000
+
+# Digests of the latest entries that this process signed, whose signatures its sequencer need not check.
+_signed_here: OrderedDict[bytes, None] = OrderedDict()
 
 
 def log_origin(settings: Settings) -> str:
@@ -37,6 +42,22 @@ def read_erasures(store: Store, keyring: Keyring, start: int = 0) -> Iterator[tu
     for row in store.log_rows("idx >= {start:UInt64} AND kind = 'erasure'", start=start):
         if isinstance(erasure := authentic(row.index, row.entry, keys), Erasure):
             yield row, erasure
+
+
+def sign_entries(statements: Iterable[Statement], key: SigningKey) -> list[Entry]:
+    entries = [Entry.sign(statement, key) for statement in statements]
+    for entry in entries:
+        _signed_here[entry.digest()] = None
+        if len(_signed_here) > _REMEMBERED:
+            _signed_here.popitem(last=False)
+    return entries
+
+
+def _statement(row: LogRow, keys: Mapping[str, PublicKey]) -> Statement | None:
+    key = keys.get(row.entry.key_id)
+    if key and key.until is None and row.entry.digest() in _signed_here:
+        return row.entry.read()
+    return authentic(row.index, row.entry, keys)
 
 
 class Sequencer:
@@ -66,8 +87,8 @@ class Sequencer:
             self._extends_last_signed()
         self._finish_interrupted(latest.size if latest else 0)
 
-    def append(self, records: Sequence[tuple[int, int, Entry]], *, trusted: bool = False) -> None:
-        """Log `(offset, time, entry)` records. `trusted` says that this process just signed them."""
+    def append(self, records: Sequence[tuple[int, int, Entry]]) -> None:
+        """Log `(offset, time, entry)` records."""
         rows = []
         for offset, time, entry in records:
             if offset >= self.next_offset:
@@ -77,7 +98,7 @@ class Sequencer:
                 rows.append(LogRow(index, offset, self._logged, entry, b"".join(nodes)))
         if rows:
             self._store.add_log_rows(rows)
-            critical = self._show_seals(rows, trusted)
+            critical = self._show_seals(rows)
             self._sign()
             if critical:
                 self._on_critical()
@@ -85,17 +106,13 @@ class Sequencer:
     def _finish_interrupted(self, start: int) -> None:
         """A checkpoint is written last, so the rows after the latest one may be half done."""
         for page in range(start, self._tree.size, _PAGE):
-            self._show_seals(self._store.log_rows("idx >= {page:UInt64}", _PAGE, page=page), trusted=False)
+            self._show_seals(self._store.log_rows("idx >= {page:UInt64}", _PAGE, page=page))
         if start < self._tree.size:
             self._sign()
 
-    def _show_seals(self, rows: Sequence[LogRow], trusted: bool) -> bool:
+    def _show_seals(self, rows: Sequence[LogRow]) -> bool:
         keys = self._keyring.log_keys()
-        read = [
-            (row.index, row.entry.read() if trusted else authentic(row.index, row.entry, keys))
-            for row in rows
-        ]
-        seals = [(index, statement) for index, statement in read if isinstance(statement, Seal)]
+        seals = [(row.index, seal) for row in rows if isinstance(seal := _statement(row, keys), Seal)]
         self._store.mark_sealed(seals)
         return any(seal.critical for _, seal in seals)
 

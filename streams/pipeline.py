@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import groupby, islice, takewhile
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -29,12 +29,13 @@ from execproof.schemas.wire import encode_run
 from execproof.sinks.store import Store
 from execproof.streams.auditor import Auditor
 from execproof.streams.core import Judge, TraceState, check_run, violations_of
-from execproof.streams.log import read_erasures
+from execproof.streams.log import read_erasures, sign_entries
 
 REFRESH_SECONDS = 1.0  # how stale a worker's keys, policies and tombstones may be
 CACHED_EVENTS = 400_000
 TRACE_WEIGHT = 12  # what a trace weighs in memory before its first event, in events
 TRACES_A_SWEEP = 2000
+RESTORED_AT_ONCE = 256  # events
 
 
 class Outputs(Protocol):
@@ -235,12 +236,13 @@ class Pipeline:
 
     def _restore(self, summaries: Sequence[TraceSummary], work: _Work) -> dict[bytes, TraceState]:
         traces = {bytes.fromhex(summary.trace_id): self._new_trace(summary) for summary in summaries}
-        for row in self._store.events_of(summaries):
-            trace = traces[row.event.trace_id]
-            trace.restore(row)
-            if row.seq >= trace.summary.sealed:
-                work.violations += violations_of([row])
-                work.grown[row.event.trace_id] = trace
+        for trace_id, stored in groupby(self._store.events_of(summaries), lambda row: row.event.trace_id):
+            trace = traces[trace_id]
+            while rows := list(islice(stored, RESTORED_AT_ONCE)):
+                trace.restore(rows)
+                if unsealed := [row for row in rows if row.seq >= trace.summary.sealed]:
+                    work.violations += violations_of(unsealed)
+                    work.grown[trace_id] = trace
         return traces
 
     def _accept(self, run: Run, hashes: list[bytes], work: _Work) -> None:
@@ -266,7 +268,7 @@ class Pipeline:
         if start.time <= erased_at and start.trace_id not in self._tombstones.trace_ids:
             erasure = Erasure((start.trace_id.hex(),), "", 0, time.time_ns() // 1000)
             # Logged first: a blank body that no tombstone covers would look like tampering.
-            self._outputs.entries([Entry.sign(erasure, self._log_key)])
+            self._outputs.entries(sign_entries([erasure], self._log_key))
             self._tombstones.add(erasure)
 
     def _seal(self, traces: Collection[TraceState], work: _Work) -> None:
@@ -298,4 +300,4 @@ class Pipeline:
             self._store.add_rejections(work.rejections)
             self._outputs.rejections(work.rejections)
         if work.statements:
-            self._outputs.entries([Entry.sign(statement, self._log_key) for statement in work.statements])
+            self._outputs.entries(sign_entries(work.statements, self._log_key))

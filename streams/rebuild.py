@@ -44,11 +44,9 @@ class _PastJudge:
         for (seq, _), finding in found.items():
             self._by_seq[seq].append(finding)
 
-    def feed(self, event: Event, seq: int) -> list[Finding]:
-        return list(self._by_seq.get(seq, ()))
-
-    def restore(self, event: Event) -> None:
-        """It keeps no history."""
+    def feed(self, events: Sequence[Event], start: int) -> dict[int, list[Finding]]:
+        seqs = range(start, start + len(events))
+        return {seq: list(self._by_seq[seq]) for seq in seqs if seq in self._by_seq}
 
 
 class _PastAuditor:

@@ -34,9 +34,8 @@ def print_trace(store: "Store", trace_id: str, full: bool = False) -> None:
     trace = find_trace(store, trace_id)
     rows = list(store.events_of([trace]))
     chains = Chains()
-    for row in rows:
-        chains.add(row.event, hash_event(row.event))
-        chains.recovered |= bool(row.signed and row.signed.recovered)
+    chains.extend([row.event for row in rows], [hash_event(row.event) for row in rows])
+    chains.recovered = any(row.signed and row.signed.recovered for row in rows)
     state = list(chains.faults()) or ["complete"]
     state.append("sealed" if trace.sealed >= len(rows) else "not yet sealed")
     if any(row.event.flags & IMPORTED for row in rows):

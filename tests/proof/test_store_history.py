@@ -47,7 +47,7 @@ def test_a_forged_verdict_is_reported_by_the_worker_and_fails_offline(site):
 
 def test_a_worker_that_looks_away_is_caught(site, monkeypatch):
     site.converse()
-    monkeypatch.setattr(auditor._TraceJudge, "feed", lambda *_: [])
+    monkeypatch.setattr(auditor._TraceJudge, "feed", lambda *_: {})
     forged, blocked = site.claim_refund(900), site.converse()
     for trace_id, named in (
         (forged, "event 1: its verdict is forged, and unreported"),
