@@ -5,16 +5,20 @@ import re
 from decimal import Decimal
 from typing import Any, Final
 
+import msgspec
+
 from execproof.policies.functions.credential_names import credential_slots
 from execproof.policies.functions.detect import (
+    ALWAYS,
     KINDS,
     context_of,
-    find,
+    find_hinted,
     hinted,
     hinter,
     kinds_in,
     text_of,
     unused_name,
+    with_personal_data,
 )
 from execproof.schemas.events import from_json, to_json
 
@@ -22,7 +26,9 @@ NON_FINITE: Final = "non_finite"  # JSON has no NaN or infinity, so these get pl
 MAX_PLACES: Final = 1000
 MAX_POINTER_CHARS: Final = 1024
 
-_ALWAYS: Final = ("card", "secret")
+_BATCH: Final = 32  # items of a long list that are ruled out together
+
+_pack: Final = msgspec.msgpack.Encoder().encode
 
 
 def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[str, str]]]:
@@ -32,13 +38,17 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
     `placeholder`, which occurs nowhere in the original. Past `MAX_PLACES` entries, `at` is the root.
     `personal` masks every kind that `pii()` knows.
     """
-    kinds = KINDS if personal else _ALWAYS
+    kinds = KINDS if personal else ALWAYS
     is_json = type(snapshot) is not str
     content = to_json(snapshot) if is_json else snapshot.encode()
-    if not hinter(kinds)(content) and not (is_json and _has_non_finite(snapshot, content)):
+    hints = hinter(kinds)(content)
+    if not hints and not (is_json and _has_non_finite(snapshot, content)):
         return content, is_json, []
     masker = _Masker(content, kinds)
-    masked = masker.value(snapshot, "", "")
+    if is_json:
+        masked = masker.value(snapshot, "", "")
+    else:
+        masked = masker.scalar(snapshot, "", "", [kinds[index] for index in hints or ()])
     if masker.entries:
         is_json = type(masked) is not str
         content = to_json(masked) if is_json else masked.encode()
@@ -48,7 +58,14 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
 
 def _has_non_finite(value: Any, encoded: bytes) -> bool:
     """NaN and infinities are encoded as null, and then do not decode to what they were."""
-    return b"null" in encoded and from_json(encoded) != value
+    if encoded.find(b"null") < 0:
+        return False
+    try:  # several times quicker than decoding: how each of them starts in MessagePack
+        if not re.search(rb"\xcb[\x7f\xff]", _pack(value)):
+            return False
+    except OverflowError:  # an integer of over 64 bits
+        pass
+    return bool(from_json(encoded) != value)
 
 
 class _Masker:
@@ -59,28 +76,37 @@ class _Masker:
         self.entries: dict[tuple[str, str, str], None] = {}  # an ordered set
 
     def value(self, value: Any, at: str, key: str) -> Any:
-        if at and type(value) in (dict, list):
-            encoded = to_json(value)
-            if not hinted(encoded, self.kinds, key) and not _has_non_finite(value, encoded):
+        if type(value) in (dict, list):
+            if at and self._is_clean(value, key):
                 return value
-        if type(value) is dict:
-            return self._dict(value, at, key)
-        if type(value) is list:
-            secret = credential_slots(value)
-            return [
-                (self._credential if index in secret else self.value)(item, _below(at, str(index)), key)
-                for index, item in enumerate(value)
-            ]
+            return self._dict(value, at, key) if type(value) is dict else self._list(value, at, key)
         if isinstance(value, float | Decimal) and not math.isfinite(value):
             label = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
             return self._record({NON_FINITE}, at, self._placeholder(label))
-        text = text_of(value)
-        masked, used = self._text(text, key)
+        return self.scalar(value, at, key)
+
+    def scalar(self, value: Any, at: str, key: str, hints: list[str] | None = None) -> Any:
+        masked, used = self._text(text_of(value), key, hints)
         for kinds, placeholder in used:
             self._record(kinds, at, placeholder)
         if not used:
             return value
         return masked if type(value) is str else used[0][1]
+
+    def _is_clean(self, container: Any, key: str) -> bool:
+        encoded = to_json(container)
+        return not hinted(encoded, self.kinds, key) and not _has_non_finite(container, encoded)
+
+    def _list(self, items: list[Any], at: str, key: str) -> list[Any]:
+        copy, secret = items.copy(), set(credential_slots(items))
+        for first in range(0, len(items), _BATCH):
+            batch = items[first : first + _BATCH]
+            # The digits stand for an item that the key introduces: that may be any, not just the first.
+            is_clean = len(items) > _BATCH and not secret and self._is_clean(batch, f"{key} 000000000000")
+            for index, item in enumerate([] if is_clean else batch, first):
+                hide = self._credential if index in secret else self.value
+                copy[index] = hide(item, _below(at, str(index)), key)
+        return copy
 
     def _dict(self, value: dict[str, Any], at: str, outer: str) -> dict[str, Any]:
         copy: dict[str, Any] = {}
@@ -100,10 +126,14 @@ class _Masker:
         kinds = {"secret"} | kinds_in(value, KINDS, key)
         return self._record(kinds, at, self._placeholder_for(kinds))
 
-    def _text(self, text: str, key: str) -> tuple[str, list[tuple[set[str], str]]]:
-        found = find(text, self.kinds, key) if text else []
-        if found and self.kinds != KINDS:  # a policy must still learn what else a placeholder hides
-            found = [span for span in find(text, KINDS, key) if not span[2].isdisjoint(self.kinds)]
+    def _text(
+        self, text: str, key: str, hints: list[str] | None = None
+    ) -> tuple[str, list[tuple[set[str], str]]]:
+        hints = hints or (hinted(text.encode(), self.kinds, key) if text else [])
+        if not hints or not (found := find_hinted(text, hints, key)):
+            return text, []
+        if self.kinds == ALWAYS:
+            found = with_personal_data(text, found, key)
         pieces, used, position = [], [], 0
         for start, end, kinds in found:
             placeholder = self._placeholder_for(kinds)

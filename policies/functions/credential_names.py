@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Final
 
+from execproof.policies.functions.patterns import compiled
+
 # In the syntax common to `re` and RE2. A name may have any prefix, as in `db_password` or `PGPASSWORD`.
 _SURE: Final = (
     r"(?:pass(?:words?|wd|phrase|code|key)|secrets?|(?:card[_ -]?)?security[_ -]?code|cv[vc]2?"
@@ -24,7 +26,7 @@ _OTHER_TOKEN: Final = (  # cursors, idempotency keys and the tokens of language 
     r"page|paging|pagination|next|prev|cursor|continu|sync|resume|scroll|delta|skip|idempoten"
     r"|(?:^|_)(?:start|end|after|before|from|last|request|[be]os|pad|unk|stop|per)_|^client_token"
 )
-_PLACEHOLDER: Final = re.compile(r"\[masked [a-z_+]+(?: \d+)?\]")
+_PLACEHOLDER: Final = r"\[masked [a-z_+]+(?: \d+)?\]"
 _LABELLED: Final = [
     *((name, "value") for name in ("name", "key", "field")),
     *((name, "Value") for name in ("Name", "Key")),
@@ -63,7 +65,7 @@ def is_credential(name: str, value: object) -> bool:
     test = _test_for(name[-48:])
     if not test or value is None or isinstance(value, bool) or value in ("", [], {}):
         return False
-    return not (isinstance(value, str) and _PLACEHOLDER.fullmatch(value)) and test(value)
+    return not (isinstance(value, str) and compiled(_PLACEHOLDER).fullmatch(value)) and test(value)
 
 
 def is_plain_word(text: str) -> bool:

@@ -1,12 +1,10 @@
 """Finds credentials in text, by the shape that their issuer gives them or by the name before them."""
 
-import base64
 import re
-from collections.abc import Iterator
-from functools import cache
-from typing import Any, Final
+from typing import Final
 
 from execproof.policies.functions.credential_names import NAMES, is_credential, is_plain_word
+from execproof.policies.functions.patterns import Span, Spans, compiled, places, scan
 
 # These are written in the syntax common to `re` and RE2, because the hint is built from them.
 _ISSUED: Final = "|".join(
@@ -39,13 +37,14 @@ _SHAPES: Final = [
     ),
     (r"Basic +[\w+/]{8}", r"\bBasic {1,8}(?P<basic>[A-Za-z\d+/]{8,}+={0,2})"),
     (
-        r":\\*/\\*/[^\s/:]*:\S+@",  # a password in a URL, unless what follows the colon is a port
+        # A password in a URL, unless what follows the colon is a port.
+        r":\\*/\\*/[^\s/:\"\[]*:(?:[^\d\s\"]|\d{6}|\d+[^\d\s\"\\/?#,])",
         r":\\{0,4}/\\{0,4}/[^\s/:\"?#\[]{0,256}+:(?!\d{1,5}[\\/?#,])"
         r"([^\s/\"]{1,512}|[^\s\"@]{1,128})@",
     ),
     (r":\\*/\\*/[\w-]{20,}@", r"https?:\\{0,4}/\\{0,4}/([\w-]{20,256})@"),  # a token as the user
     (r"jdbc:oracle:", r"jdbc:oracle:\w{1,8}:\w{1,128}/([^\s@]{1,128})@"),
-    (r"(?:\b|\\[nrt])[A-Z_]+_KEY|(?:[?&]|u0026)key=", r"(?:[A-Z]_KEY|[?&]key)=[\"']?(?P<key>[\w+/=-]{20,})"),
+    (r"[A-Z]_KEY|(?:[?&]|u0026)key=", r"(?:[A-Z]_KEY|[?&]key)=[\"']?(?P<key>[\w+/=-]{20,})"),
     (r"--user |curl ", r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)"),
     (r"mysql|mariadb", rf"\b(?:mysql|mariadb)\w{{0,8}}(?: [^\n]{{0,200}}?)? -p{_WORD}"),
     (
@@ -56,6 +55,8 @@ _SHAPES: Final = [
     (r"[Aa]uth ?=? ?\(", r"[Aa]uth ?=? ?\([\"'][^\"'\n]{1,128}[\"'], ?[\"']([^\"'\n]{1,256})"),
 ]
 _SHAPE_HINT: Final = "|".join(hint for hint, _ in _SHAPES)
+_SHAPE: Final = "|".join(exact for _, exact in _SHAPES)
+_SHAPE_LEAD: Final = 8  # a shape starts at most so many characters before its hint
 _VERBS: Final = "is|was|has|been|will|be|now|set|reset|changed|updated|provided|to"
 _SIGN_HINT: Final = (
     r"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*"""
@@ -90,50 +91,59 @@ _NO_VALUE: Final = (  # words, links, variables and code that stand where a cred
 )
 _REST_OF_LINE: Final = r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+"
 
-_compiled = cache(re.compile)
+
+def find_credentials(text: str, windows: list[Span]) -> Spans:
+    """Those whose name or first characters are in a window. Each is followed as far as it goes."""
+    yield from _by_shape(text, windows)
+    yield from _by_name(text, windows)
 
 
-@cache
-def _in_re2(pattern: str) -> Any:
-    import re2
-
-    return re2.compile(pattern)
-
-
-def find_credentials(text: str, key: str) -> Iterator[tuple[int, int]]:
-    encoded = text.encode() if text.isascii() else text  # RE2 is slow to turn offsets into characters
-    if _in_re2(_SHAPE_HINT).search(encoded):
-        shapes = _compiled("|".join(exact for _, exact in _SHAPES), re.ASCII)
-        yield from (match.span(match.lastindex or 0) for match in shapes.finditer(text) if _is_real(match))
+def _by_shape(text: str, windows: list[Span]) -> Spans:
     position = 0
-    for named in _in_re2(_NAMED).finditer(encoded):
-        start, end = named.span(named.lastindex)
-        if start >= position:
-            start -= len(re.split(r"[^\w-]", text[max(0, start - 24) : start])[-1])
-            if span := _assigned(text, start, end) or _told(text, start, end):
-                position = span[1]
-                yield span
+    for first, last in windows:
+        for start, end in places(_SHAPE_HINT, text[first:last]):
+            position = max(position, first + start - _SHAPE_LEAD)
+            match = compiled(_SHAPE, re.ASCII).match
+            while position < first + end:
+                shape = match(text, position)
+                position = shape.end() if shape else position + 1
+                if shape and _is_real(shape):
+                    yield shape.span(shape.lastindex or 0)
+
+
+def _by_name(text: str, windows: list[Span]) -> Spans:
+    position = 0
+    for first, last in windows:
+        for start, end in scan(_NAMED, text[first:last], groups=(1, 2, 3)):
+            start, end = first + start, first + end
+            if start >= position:
+                start -= len(compiled(r"[^\w-]").split(text[max(0, start - 24) : start])[-1])
+                if span := _assigned(text, start, end) or _told(text, start, end):
+                    position = span[1]
+                    yield span
 
 
 def _is_real(shape: re.Match[str]) -> bool:
     found = shape[shape.lastindex or 0]
     if shape.lastgroup == "basic":  # "Basic Economy" spells no user:password
-        return b":" in (pair := base64.b64decode(found[: len(found) // 4 * 4] + "==")) and pair[:4].isascii()
+        from base64 import b64decode
+
+        return b":" in (pair := b64decode(found[: len(found) // 4 * 4] + "==")) and pair[:4].isascii()
     if shape.lastgroup == "key":  # any key may be a name or a path, but those are not this mixed
         return bool(re.search(r"\d[A-Za-z]+\d+[A-Za-z]+\d", found)) and "/" not in found[:16]
     return not found.startswith("[masked")
 
 
-def _assigned(text: str, start: int, end: int) -> tuple[int, int] | None:
+def _assigned(text: str, start: int, end: int) -> Span | None:
     """The credential in `name=value`, `name: value` or `<name>value`, given where the name is."""
-    name, value = text[start:end], _compiled(_ASSIGNED + _VALUE).match(text, end)
+    name, value = text[start:end], compiled(_ASSIGNED + _VALUE).match(text, end)
     if not value or (value["sign"] == ">" and text[start - 1 : start] not in ("<", ":")):
         return None
     span = _span(text, value)
     found = text[span[0] : min(span[1], span[0] + 256)]
     if value["quote"]:
         return span if is_credential(name, found) else None
-    if _compiled(_NO_VALUE).match(found) or not is_credential(name, found):
+    if compiled(_NO_VALUE).match(found) or not is_credential(name, found):
         return None
     if value["below"] and (is_plain_word(found) or not re.fullmatch(r"[^=]{5,}[^:]=*", found)):
         return None  # the value is empty, and the next line is about something else
@@ -142,15 +152,15 @@ def _assigned(text: str, start: int, end: int) -> tuple[int, int] | None:
     is_header = name.lower().endswith(("authorization", "cookie"))
     is_phrase = is_plain_word(found) and text.startswith((" ", ", "), span[1])
     is_scheme = found.lower() in ("basic", "bearer", "digest", "token", "apikey", "negotiate", "ntlm")
-    if is_phrase and not is_scheme and _compiled(r"[A-Za-z] \Z").search(text, max(0, start - 2), start):
+    if is_phrase and not is_scheme and compiled(r"[A-Za-z] \Z").search(text, max(0, start - 2), start):
         return None  # "Forgot your password: click here"
-    rest = _compiled(_REST_OF_LINE).match(text, span[1]) if is_header or is_phrase else None
+    rest = compiled(_REST_OF_LINE).match(text, span[1]) if is_header or is_phrase else None
     return (span[0], rest.end()) if rest else span
 
 
-def _told(text: str, start: int, end: int) -> tuple[int, int] | None:
+def _told(text: str, start: int, end: int) -> Span | None:
     """The credential in "my password is ...", `PASSWORD '...'` or `--token ...`."""
-    name, value = text[start:end], _compiled(_TOLD + _VALUE).match(text, end)
+    name, value = text[start:end], compiled(_TOLD + _VALUE).match(text, end)
     if not value:
         return None
     first, last = _span(text, value)
@@ -162,17 +172,17 @@ def _told(text: str, start: int, end: int) -> tuple[int, int] | None:
     found, last = found[: len(found) - trailing], last - trailing
     if name.startswith("--"):
         is_one = not found.startswith("-")
-    elif _compiled(rf"(?i)(?:{_CODE})\Z").search(name):
+    elif compiled(rf"(?i)(?:{_CODE})\Z").search(name):
         is_one = found.isdigit() and (len(found) in (3, 4) or name.lower() in ("pin", "otp"))
     else:  # a word in a sentence has no digit, and a date or a count is not a credential
         is_mixed = re.search(r"\d", found) and not re.fullmatch(r"[\d:./-]*[:./-]\w*|\d{1,5}", found)
-        is_password = _compiled(f"(?i){_PASSWORD}").search(name)
+        is_password = compiled(f"(?i){_PASSWORD}").search(name)
         is_one = bool(is_mixed) and len(found) >= (12 if not is_password else 6 if value["verb"] else 8)
-    is_one &= not _compiled(_NO_VALUE).match(found)
+    is_one &= not compiled(_NO_VALUE).match(found)
     return (first, last) if is_one and is_credential(name, found) else None
 
 
-def _span(text: str, value: re.Match[str]) -> tuple[int, int]:
+def _span(text: str, value: re.Match[str]) -> Span:
     """Where a value lies. In JSON within JSON, its closing quote has backslashes of its own."""
     if not (quote := value["quote"]):
         return value.span("bare")

@@ -1,40 +1,54 @@
 """Locates sensitive data in a snapshot, for `pii()` and for masking alike.
 
 One pass of RE2 over the encoded bytes names the kinds that might be present. Nearly always it names
-none; only otherwise do the exact finders run.
+none; only otherwise do the exact finders run, and only in windows around the hints.
 """
 
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Final
 
 from execproof.policies.functions import credentials, personal
 from execproof.policies.functions.credential_names import credential_slots
+from execproof.policies.functions.patterns import Span, Spans, compiled, places
 from execproof.schemas.events import to_json
 
-Finder = Callable[[str, str], Iterable[tuple[int, int]]]
 Found = tuple[int, int, set[str]]  # start, end, kinds
 
-_DETECTORS: Final[dict[str, tuple[str, Finder]]] = {
-    "card": (personal.CARD_HINT, personal.find_cards),
-    "email": (personal.EMAIL_HINT, personal.find_emails),
-    "iban": (personal.IBAN_HINT, personal.find_ibans),
-    "national_id": (personal.NATIONAL_ID_HINT, personal.find_national_ids),
-    "phone": (personal.PHONE_HINT, personal.find_phones),
-    "secret": (credentials.HINT, credentials.find_credentials),
+_HINTS: Final = {
+    "card": personal.CARD_HINT,
+    "email": personal.EMAIL_HINT,
+    "iban": personal.IBAN_HINT,
+    "national_id": personal.NATIONAL_ID_HINT,
+    "phone": personal.PHONE_HINT,
+    "secret": credentials.HINT,
 }
-KINDS: Final = tuple(_DETECTORS)
+_FINDERS: Final[dict[str, Callable[[str, str], Spans]]] = {
+    "card": personal.find_cards,
+    "email": personal.find_emails,
+    "iban": personal.find_ibans,
+    "national_id": personal.find_national_ids,
+    "phone": personal.find_phones,
+}
+KINDS: Final = tuple(_HINTS)
+ALWAYS: Final = ("card", "secret")  # masked wherever they are
+_PERSONAL: Final = tuple(kind for kind in KINDS if kind not in ALWAYS)
+
+_REACH: Final = 256  # of a window, on each side of a hint
+_EDGE: Final = 64  # so close to a cut, a finder may take a part for the whole
 
 # Look-alikes map one to one, so that spans in the plain view are spans in the text.
 _PLAIN: Final = {
-    **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},
-    **dict.fromkeys([0xA0, 0x2009, 0x200A, 0x200B, 0x202F, 0x3000], ord(" ")),
-    **dict.fromkeys(range(0x2010, 0x2016), ord("-")),
+    **{chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},
+    **dict.fromkeys("\xa0\u2009\u200a\u200b\u202f\u3000", " "),
+    **dict.fromkeys(map(chr, range(0x2010, 0x2016)), "-"),
 }
-_ESCAPE: Final = re.compile(
-    r"\\{1,8}(?:[nrt]|x[0-9a-f]{2}|u[0-9a-fA-F]{4})|%(?:2[026Cc]|3[ADad]|0[Aa]|[57][BDbd])"
+_LOOK_ALIKE: Final = f"([{''.join(_PLAIN)}])"
+# Apart, each starts with a fixed character, which `re` finds several times faster.
+_ESCAPES: Final = (
+    r"(\\\\{0,7}(?:[nrt]|x[0-9a-f]{2}|u[0-9a-fA-F]{4}))",
+    r"(%(?:2[026Cc]|3[ADad]|0[Aa]|[57][BDbd]))",
 )
 
 
@@ -45,47 +59,101 @@ def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
 
     hints = re2.Set.SearchSet()
     for kind in kinds:
-        hints.Add(_DETECTORS[kind][0])
+        hints.Add(_HINTS[kind])
     hints.Compile()
     return hints.Match  # type: ignore[no-any-return]
 
 
-def hinted(content: bytes, kinds: tuple[str, ...] = KINDS, key: str = "") -> tuple[str, ...]:
+def hinted(content: bytes, kinds: tuple[str, ...], key: str = "") -> list[str]:
     """Those of the kinds that UTF-8 text or JSON, standing under `key`, might hold."""
-    found = hinter(KINDS)(b"%b %b" % (key.encode(), content) if key else content)
-    return tuple(KINDS[index] for index in found if KINDS[index] in kinds) if found else ()
+    found = hinter(kinds)(b"%b %b" % (key.encode(), content) if key else content)
+    return [kinds[index] for index in found] if found else []
 
 
 def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
     """The sensitive spans of a text that stands under `key`, in order, with overlaps merged."""
-    kinds = hinted(text.encode(), kinds, key)
-    if not kinds:
-        return []
-    plain = text if text.isascii() else text.translate(_PLAIN)
-    unescaped = _ESCAPE.sub(_blank, plain) if "\\" in plain or "%" in plain else plain
-    spans = []
+    return find_hinted(text, hinted(text.encode(), kinds, key), key)
+
+
+def find_hinted(text: str, kinds: Iterable[str], key: str) -> list[Found]:
+    """As `find`, for a caller that already knows which kinds have a hint."""
+    found: list[Found] = []
     for kind in kinds:
-        finder = _DETECTORS[kind][1]
-        # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
-        for view in {plain, unescaped} if kind == "secret" else [unescaped]:
-            spans += [(start, end, kind) for start, end in finder(view, key)]
+        # The key may introduce what the text starts with.
+        near = [(0, len(text))] if len(text) <= 4 * _REACH else [(0, 0), *places(_HINTS[kind], text)]
+        windows = _windows(near, len(text))
+        if kind == "secret":
+            # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
+            for view in {plain := _plain(text), _unescaped(plain)}:
+                found += [(*span, {kind}) for span in credentials.find_credentials(view, windows)]
+        else:
+            found += [each for window in windows for each in _in_window(text, window, kind, key)]
+    return _merged(found)
+
+
+def with_personal_data(text: str, found: list[Found], key: str) -> list[Found]:
+    """The spans, grown by the personal data that they overlap: a policy must learn all that they hide."""
+    personal_data = [
+        each
+        for start, end in _windows((each[:2] for each in found), len(text))
+        for kind in hinted(text[start:end].encode(), _PERSONAL, key)
+        for each in _in_window(text, (start, end), kind, key)
+    ]
+    return [each for each in _merged(found + personal_data) if not each[2].isdisjoint(ALWAYS)]
+
+
+def _windows(spans: Iterable[Span], size: int) -> list[Span]:
+    """The surroundings of spans that are in order. No two overlap."""
+    windows: list[Span] = []
+    for start, end in spans:
+        joins = windows and start - _REACH <= windows[-1][1]
+        windows.append((windows.pop()[0] if joins else max(0, start - _REACH), min(size, end + _REACH)))
+    return windows
+
+
+def _in_window(text: str, window: Span, kind: str, key: str) -> Iterator[Found]:
+    first, last = window
+    for start, end in _FINDERS[kind](_unescaped(_plain(text[first:last])), key):
+        if (first == 0 or start >= _EDGE) and (last == len(text) or first + end <= last - _EDGE):
+            yield first + start, first + end, {kind}
+
+
+def _merged(found: list[Found]) -> list[Found]:
     merged: list[Found] = []
-    for start, end, kind in sorted(spans):
+    for start, end, kinds in sorted(found, key=lambda each: each[:2]):
         if merged and start < merged[-1][1]:
             first, last, seen = merged[-1]
-            merged[-1] = (first, max(last, end), seen | {kind})
+            merged[-1] = (first, max(last, end), seen | kinds)
         else:
-            merged.append((start, end, {kind}))
+            merged.append((start, end, kinds))
     return merged
 
 
-def _blank(escape: re.Match[str]) -> str:
+def _plain(text: str) -> str:
+    return text if text.isascii() else _replaced(text, _LOOK_ALIKE, _PLAIN.__getitem__)
+
+
+def _unescaped(text: str) -> str:
+    for pattern in _ESCAPES:
+        text = _replaced(text, pattern, _blank)
+    return text
+
+
+def _replaced(text: str, pattern: str, replacement: Callable[[str], str]) -> str:
+    """As `re.sub`, with no Python call for each match."""
+    parts = compiled(pattern).split(text)
+    parts[1::2] = map(replacement, parts[1::2])
+    return "".join(parts)
+
+
+@lru_cache(maxsize=8192)
+def _blank(escape: str) -> str:
     """An escape's last character must not seem to be part of the next word or number."""
-    code = escape[0].lstrip("\\")
+    code = escape.lstrip("\\")
     if len(code) == 1:
-        return (" " if code == "t" else "\n").ljust(len(escape[0]))
-    meant = chr(int(code[1:], 16)).translate(_PLAIN)
-    return (meant if meant in "\"'&,:=[]{}\n" else " ").ljust(len(escape[0]))
+        return (" " if code == "t" else "\n").ljust(len(escape))
+    meant = _plain(chr(int(code[1:], 16)))
+    return (meant if meant in "\"'&,:=[]{}\n" else " ").ljust(len(escape))
 
 
 def text_of(value: object) -> str:
@@ -105,10 +173,9 @@ def kinds_in(value: Any, kinds: tuple[str, ...] = KINDS, key: str = "") -> set[s
     """Which of the kinds occur anywhere in a value, its keys included."""
     found: set[str] = set()
     if isinstance(value, dict | list | tuple):
-        kinds = hinted(to_json(value), kinds, key)
-        if not kinds:
+        if not (hints := hinted(to_json(value), kinds, key)):
             return found
-        if "secret" in kinds and credential_slots(value):
+        if "secret" in hints and credential_slots(value):
             found.add("secret")
     if isinstance(value, dict):
         for name, item in value.items():

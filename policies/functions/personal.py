@@ -1,17 +1,16 @@
 """Finds card numbers and personal data. Each kind has a hint for RE2 and an exact finder.
 
 A hint must match wherever its finder would, in a text and in that text's JSON encoding alike. A finder
-takes the text and the key that it stands under, and yields spans as `[start, end)`.
+takes the text and the key that it stands under, and yields spans. It reads only their close surroundings,
+so it may be given a part of a long text.
 """
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
 from functools import cache
 
-Spans = Iterator[tuple[int, int]]
+from execproof.policies.functions.patterns import Spans, compiled
 
-_compiled = cache(re.compile)  # most processes never need most of these patterns
 _DIGIT = r"[0-9\x{ff10}-\x{ff19}]"
 _GAP = r"(?:[ ._/+\-\x{a0}\x{2009}-\x{2015}\x{202f}\x{3000}\x{ff0d}]|%20|\\+u[0-9a-f]{4}){1,3}"
 
@@ -32,7 +31,7 @@ _PHONE_WORDS = r"phone|mobile|\bcell|\btel\b|\bfax|\bcall me|whatsapp|\bsms\b|ç”
 
 def _hint_for(words: str) -> str:
     """In JSON, a word at the start of a line follows the letter of an escape."""
-    return "(?i:" + words.replace(r"|\b", r"|(?:\b|\\[nrt])") + r")\D*"
+    return "(?i:" + words.replace(r"|\b", r"|(?:\b|\\[nrt])") + r")[^0-9\x{ff10}-\x{ff19}]*"
 
 
 CARD_HINT = (
@@ -43,7 +42,7 @@ CARD_HINT = (
 IBAN_HINT = r"[A-Za-z]{2}\d\d(?:[ \x{a0}-]?[A-Za-z0-9]){11}"
 EMAIL_HINT = r"[^\s\"](?:@|%40|\x{ff20}|\\u0040)[^\s\"]+\."
 NATIONAL_ID_HINT = (
-    rf"{_DIGIT}{{3}}{_GAP}{_DIGIT}{{2}}{_GAP}{_DIGIT}{{4}}|{_DIGIT}{{17}}|{_hint_for(_SSN_WORDS)}\d{{9}}"
+    rf"{_DIGIT}{{3}}{_GAP}{_DIGIT}{{2}}{_GAP}{_DIGIT}{{4}}|{_DIGIT}{{17}}|{_hint_for(_SSN_WORDS)}{_DIGIT}{{9}}"
     r"|\d{6} \d{8} \d{3}"
 )
 PHONE_HINT = (
@@ -58,15 +57,15 @@ def _before(text: str, start: int, key: str) -> str:
 
 def _introduced(words: str, text: str, start: int, key: str) -> bool:
     """Whether one of the words stands shortly before `start`, with no other number in between."""
-    return _compiled(rf"(?i)(?:{words})\D{{0,32}}\Z").search(_before(text, start, key)) is not None
+    return compiled(rf"(?i)(?:{words})\D{{0,32}}\Z").search(_before(text, start, key)) is not None
 
 
 def find_cards(text: str, key: str) -> Spans:
     """Numbers that pass the Luhn check. One in ten of all numbers does, so the rarer the form, the more
     the words before it count."""
     found = []
-    for run in _compiled(r"(?a)\d[\d\s.,_/+-]{10,}\d").finditer(text):  # far quicker than the patterns below
-        if not _compiled(r"9\d{3}(?: \d{4}){4,5} \d\d").fullmatch(run[0]):  # a US postal tracking number
+    for run in compiled(r"(?a)\d[\d\s.,_/+-]{10,}\d").finditer(text):  # far quicker than the patterns below
+        if not compiled(r"9\d{3}(?: \d{4}){4,5} \d\d").fullmatch(run[0]):  # a US postal tracking number
             within = run.start(), run.end() + 3
             found += [*_cards_by_shape(text, key, within), *_cards_by_introduction(text, key, within)]
     accounts = list(find_ibans(text, key)) if any(not text[a:b].isdigit() for a, b in found) else []
@@ -81,19 +80,19 @@ def _cards_by_shape(text: str, key: str, within: tuple[int, int]) -> Spans:
     grouped = rf"\d{{4}}{gap}(?:\d{{6}}{gap}\d{{4,5}}|\d{{4}}{gap}\d{{4}}{gap}\d{{1,4}}(?:{gap}\d{{3}})?)"
     apart = r"(?:(?<![^\W_])(?<!\d\.)|(?<=%B))"  # %B starts a magnetic stripe
     candidates = rf"(?a){apart}(?=(\d{{13,19}}|\d{{8}} \d{{8}}|{grouped})(?:(?![^\W_])|(?i:exp|cv[vc])))"
-    for match in _compiled(candidates).finditer(text, *within):
-        is_other = _compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
+    for match in compiled(candidates).finditer(text, *within):
+        is_other = compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
         yield from _card_at(match, _COMMON_CARD if is_other else f"{_COMMON_CARD}|{_RARE_CARD}")
 
 
 def _cards_by_introduction(text: str, key: str, within: tuple[int, int]) -> Spans:
     candidates = r"(?a)(?<!\d)(?<!\d\.)(?=(\d(?:[ -]?\d){11,18}|\d{4}(?:(?:, ?|\s{1,4})\d{4}){3})(?!\d))"
     times = r"1[4-9]\d{11}(?:\d{3}){0,2}|(?:19|20)\d\d-?[01]\d-?[0-3]\d.*"
-    for match in _compiled(candidates).finditer(text, *within):
+    for match in compiled(candidates).finditer(text, *within):
         if (
             _introduced(_CARD_WORDS, text, match.start(), key)
-            and not _compiled(times).fullmatch(match[1])
-            and not _compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
+            and not compiled(times).fullmatch(match[1])
+            and not compiled(_OTHER_NUMBER).search(_before(text, match.start(), key))
         ):
             yield from _card_at(match, r"0*[1-9]\d*")
 
@@ -101,12 +100,12 @@ def _cards_by_introduction(text: str, key: str, within: tuple[int, int]) -> Span
 def _card_at(match: re.Match[str], form: str) -> Spans:
     """The longest run of the match's leading groups that is a card: a security code may follow one."""
     digits, ends = "", []
-    for group in _compiled(r"\d+").finditer(match[1]):
+    for group in compiled(r"\d+").finditer(match[1]):
         digits += group[0]
         if len(digits) >= 12:
             ends.append((digits, match.start(1) + group.end()))
     for number, end in reversed(ends):
-        if _compiled(form).fullmatch(number):
+        if compiled(form).fullmatch(number):
             from stdnum import luhn
 
             if luhn.checksum(number) == 0:
@@ -115,7 +114,7 @@ def _card_at(match: re.Match[str], form: str) -> Spans:
 
 
 def find_ibans(text: str, key: str) -> Spans:
-    for match in _compiled(r"(?a)(?<![^\W_])(?=([A-Za-z]{2})\d\d[ -]?[^\W_]{4})").finditer(text):
+    for match in compiled(r"(?a)(?<![^\W_])(?=([A-Za-z]{2})\d\d[ -]?[^\W_]{4})").finditer(text):
         pattern = _iban_pattern(match[1].upper())
         if pattern and (whole := pattern.match(text, match.start())):
             from stdnum import iban
@@ -137,10 +136,10 @@ def _iban_pattern(country: str) -> re.Pattern[str] | None:
 
 def find_emails(text: str, key: str) -> Spans:
     domain = r"(?:@|%40)(?:[^\W_][\w-]{0,62}+\.){1,8}(?:[A-Za-z]{2,24}|[^\W\d_]{2,24})"
-    for match in _compiled(domain).finditer(text):
+    for match in compiled(domain).finditer(text):
         before = text[max(0, match.start() - 128) : match.start()]
-        local = _compiled(r"[\w.%+-]+(?:'[\w.]+)?").match(before[::-1])
-        in_url = _compiled(r"://[^\s/\"',]*\Z").search(before)
+        local = compiled(r"[\w.%+-]+(?:'[\w.]+)?").match(before[::-1])
+        in_url = compiled(r"://[^\s/\"',]*\Z").search(before)
         if local and not in_url and not match[0].endswith((".png", ".jpg", ".svg", ".webp")):
             yield match.start() - local.end(), match.end()
 
@@ -148,11 +147,11 @@ def find_emails(text: str, key: str) -> Spans:
 def find_national_ids(text: str, key: str) -> Spans:
     """US social security and taxpayer numbers, and Chinese resident identity numbers."""
     american = r"(?a)(?<!\d)(?<!\d[.-])(?!000|666)\d{3}([ .-]?)(?!00)\d\d\1(?!0000)\d{4}(?!-?\d)"
-    for match in _compiled(american).finditer(text):
+    for match in compiled(american).finditer(text):
         if match[1] in ("-", " ") or _introduced(_SSN_WORDS, text, match.start(), key):
             yield match.span()
     chinese = r"(?a)(?<!\d)(?<!\d\.)[1-8]\d{5} ?(?:19|20)\d\d(?:0[1-9]|1[012])[0-3]\d ?\d{3}[\dXx](?!\d)"
-    for match in _compiled(chinese).finditer(text):
+    for match in compiled(chinese).finditer(text):
         from stdnum.iso7064 import mod_11_2
 
         number = match[0].replace(" ", "").upper()
@@ -163,12 +162,12 @@ def find_national_ids(text: str, key: str) -> Spans:
 def find_phones(text: str, key: str) -> Spans:
     """International numbers, North American and Chinese mobile ones, and any introduced as a phone."""
     candidates = r"(?a)(?<![\w.+-])\+?\(?\d(?:(?:[ .-]|[ .-]?\(|\)[ .-]?)?\d){6,15}(?: ?x\d{1,6})?(?!\w|:\d)"
-    for match in _compiled(candidates).finditer(text):
+    for match in compiled(candidates).finditer(text):
         number = match[0]
-        if _compiled(r"\d{4}-\d\d-\d\d|\d+\.\d+\Z|\d{3}-\d\d-\d{4}\Z").match(number):
+        if compiled(r"\d{4}-\d\d-\d\d|\d+\.\d+\Z|\d{3}-\d\d-\d{4}\Z").match(number):
             continue
         if (
-            _compiled(r"(?:(?:00)?1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}(?!\d)").match(number)
+            compiled(r"(?:(?:00)?1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}(?!\d)").match(number)
             or _introduced(_PHONE_WORDS, text, match.start(), key)
             or _is_dialable(number)
         ):
@@ -177,7 +176,7 @@ def find_phones(text: str, key: str) -> Spans:
 
 def _is_dialable(number: str) -> bool:
     is_international = number.startswith("+")
-    if not is_international and not _compiled(r"1[3-9]\d{9}").fullmatch(number):
+    if not is_international and not compiled(r"1[3-9]\d{9}").fullmatch(number):
         return False
     import phonenumbers
 
