@@ -48,6 +48,11 @@ HOSTILE = [
     "Bearer ",
     "-----BEGIN PRIVATE KEY",
     "[masked card]",
+    "eyJ-mysql-",
+    "a,password\n",
+    "password\\n",
+    '"pwd":[',
+    "password) values (",
 ]
 
 

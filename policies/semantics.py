@@ -1,7 +1,7 @@
 """Which rules of evaluation gave a verdict, so that other rules do not call it forged.
 
 They are written as a number, then the version of each library behind a function that is called:
-`1 sqlglot=30.41.0`.
+`2 sqlglot=30.41.0`.
 """
 
 import re
@@ -13,7 +13,8 @@ from execproof.policies.expressions import Expression
 
 # Raise it with any change after which recorded inputs can give another verdict or finding: in CEL's
 # version, a function, or the way policies combine. tests/proof/test_other_rules.py holds samples.
-RULES: Final = 1
+RULES: Final = 2
+CHANGED_ONLY: Final = {2: {"pii"}}  # rules that differ from those before them in just these functions
 LIBRARIES: Final = {"pii": ("phonenumbers", "python-stdnum"), "tables": ("sqlglot",)}
 
 _CALL = re.compile(rf"\b(?:{'|'.join(LIBRARIES)})\b")
@@ -47,9 +48,10 @@ class Difference:
         match = _FORM.fullmatch(recorded)
         number, named = (int(match[1]), match[2].split()) if match else (RULES, [])
         versions = dict(pair.split("=") for pair in named)
-        self.everywhere = number != RULES
+        since = range(number + 1, RULES + 1)
         self.later = number > RULES
-        self.functions = {
+        self.everywhere = self.later or any(each not in CHANGED_ONLY for each in since)
+        self.functions = {name for each in since for name in CHANGED_ONLY.get(each, ())} | {
             function
             for function, libraries in LIBRARIES.items()
             if any(name in versions and versions[name] != installed(name) for name in libraries)

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import msgspec
 
-from execproof.policies.functions.credential_names import credential_slots
+from execproof.policies.functions.credential_names import Slots, credential_slots
 from execproof.policies.functions.detect import (
     ALWAYS,
     KINDS,
@@ -75,11 +75,16 @@ class _Masker:
         self.placeholders: dict[str, str] = {}
         self.entries: dict[tuple[str, str, str], None] = {}  # an ordered set
 
-    def value(self, value: Any, at: str, key: str) -> Any:
+    def value(self, value: Any, at: str, key: str, secret: Slots | None = None) -> Any:
+        """`secret` is what the container around it knows of its credentials."""
+        if secret == {}:
+            kinds = {"secret"} | kinds_in(value, KINDS, key)
+            return self._record(kinds, at, self._placeholder_for(kinds))
         if type(value) in (dict, list):
-            if at and self._is_clean(value, key):
+            if at and not secret and self._is_clean(value, key):
                 return value
-            return self._dict(value, at, key) if type(value) is dict else self._list(value, at, key)
+            walk = self._dict if type(value) is dict else self._list
+            return walk(value, at, key, (secret or {}) | credential_slots(value))
         if isinstance(value, float | Decimal) and not math.isfinite(value):
             label = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
             return self._record({NON_FINITE}, at, self._placeholder(label))
@@ -97,34 +102,27 @@ class _Masker:
         encoded = to_json(container)
         return not hinted(encoded, self.kinds, key) and not _has_non_finite(container, encoded)
 
-    def _list(self, items: list[Any], at: str, key: str) -> list[Any]:
-        copy, secret = items.copy(), set(credential_slots(items))
+    def _list(self, items: Any, at: str, key: str, secret: Slots) -> Any:
+        copy = items.copy()
         for first in range(0, len(items), _BATCH):
             batch = items[first : first + _BATCH]
             # The digits stand for an item that the key introduces: that may be any, not just the first.
-            is_clean = len(items) > _BATCH and not secret and self._is_clean(batch, f"{key} 000000000000")
-            for index, item in enumerate([] if is_clean else batch, first):
-                hide = self._credential if index in secret else self.value
-                copy[index] = hide(item, _below(at, str(index)), key)
+            if len(items) <= _BATCH or secret or not self._is_clean(batch, f"{key} 000000000000"):
+                for index, item in enumerate(batch, first):
+                    copy[index] = self.value(item, _below(at, str(index)), key, secret.get(index))
         return copy
 
-    def _dict(self, value: dict[str, Any], at: str, outer: str) -> dict[str, Any]:
+    def _dict(self, fields: Any, at: str, outer: str, secret: Slots) -> Any:
         copy: dict[str, Any] = {}
         counts: dict[str, int] = {}
-        secret = set(credential_slots(value))
-        for key, item in value.items():
+        for key, item in fields.items():
             name, used = self._text(key, "")
             name = unused_name(name, copy, counts)
             place = _below(at, name)
             for kinds, placeholder in used:
                 self._record(kinds, place, placeholder)
-            hide = self._credential if key in secret else self.value
-            copy[name] = hide(item, place, context_of(key, outer))
+            copy[name] = self.value(item, place, context_of(key, outer), secret.get(key))
         return copy
-
-    def _credential(self, value: Any, at: str, key: str) -> str:
-        kinds = {"secret"} | kinds_in(value, KINDS, key)
-        return self._record(kinds, at, self._placeholder_for(kinds))
 
     def _text(
         self, text: str, key: str, hints: list[str] | None = None

@@ -16,12 +16,15 @@ _ISSUED: Final = "|".join(
         r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}|hooks\.slack\.com/services/[A-Za-z0-9/]{20,}",
         r"discord(?:app)?\.com/api/webhooks/\d+/[A-Za-z0-9_-]{20,}",
         r"AIza[A-Za-z0-9_-]{30,}|ya29\.[A-Za-z0-9_.-]{20,}|GOCSPX-[A-Za-z0-9_-]{20,}",  # Google
-        r"(?:hf|npm|gsk|shpat|r8|ntn|lin_api|do[por]_v1|lsv2_(?:pt|sk))_[A-Za-z0-9]{30}[A-Za-z0-9_]*",
+        r"(?:hf|npm|gsk|shpat|r8|ntn|glsa|sbp|lin_api|do[por]_v1|lsv2_(?:pt|sk))_[A-Za-z0-9]{30}[A-Za-z0-9_]*",
         r"(?:xai-|pplx-|tvly-(?:dev-|prod-)?|hvs\.|AGE-SECRET-KEY-)[A-Za-z0-9]{20}[A-Za-z0-9_-]*",
         r"SG\.[A-Za-z0-9_-]{22}\.[A-Za-z0-9_-]{20,}",  # SendGrid
     ]
 )
 _PEM: Final = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+_HASH: Final = (
+    r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256)\$[\w./]"  # a password can be guessed from it
+)
 _WORD: Final = r"""["']?([^\s"']+)"""
 
 # Each shape is a hint for RE2 and an exact pattern, whose one group is the credential.
@@ -32,7 +35,7 @@ _SHAPES: Final = [
     (r"eyJ[\w-]{8,}\.[\w-]{2,}\.", r"(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]{2,}+\.[\w.-]*)"),  # JWT
     (r"\d:AA[\w-]{30}", r"\d{8}:(AA[\w-]{30,})"),  # Telegram
     (
-        r"(?i:bearer) +[\w.~+/=-]{8}",
+        r"(?i:bearer)(?: |%20)+[\w.~+/=-]{8}",
         r"\b(?i:bearer) {1,8}((?![A-Za-z][a-z]{0,18}(?:-[a-z]{1,12}){0,3}(?![\w~+/=-]))[\w.~+/=-]{8,})",
     ),
     (r"Basic +[\w+/]{8}", r"\bBasic {1,8}(?P<basic>[A-Za-z\d+/]{8,}+={0,2})"),
@@ -43,9 +46,16 @@ _SHAPES: Final = [
         r"([^\s/\"]{1,512}|[^\s\"@]{1,128})@",
     ),
     (r":\\*/\\*/[\w-]{20,}@", r"https?:\\{0,4}/\\{0,4}/([\w-]{20,256})@"),  # a token as the user
+    (r":[^\s:@\"]+@tcp\(", r"\w:([^\s:@\"]{1,128})@tcp\("),  # Go's MySQL driver
+    (r":5432:", r":5432:[\w*-]{1,64}:[\w*.@-]{1,64}:(?![0-9a-f]{1,4}\b)([^\s\"]+)"),  # .pgpass
+    (
+        r"machine \S+(?:\s|\\+[rnt])+login ",
+        rf"machine \S{{1,256}}\s{{1,16}}login \S{{1,256}}\s{{1,16}}password {_WORD}",
+    ),
+    (_HASH, rf"({_HASH}[\w$./+=,-]{{20,}})"),
     (r"jdbc:oracle:", r"jdbc:oracle:\w{1,8}:\w{1,128}/([^\s@]{1,128})@"),
     (r"[A-Z]_KEY|(?:[?&]|u0026)key=", r"(?:[A-Z]_KEY|[?&]key)=[\"']?(?P<key>[\w+/=-]{20,})"),
-    (r"--user |curl ", r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)"),
+    (r"--user |curl[ .]", r"(?:--user|\bcurl\b[^\n]{0,200}? -u) [\"']?[^\s:]{1,128}:([^\s\"']+)"),
     (r"mysql|mariadb", rf"\b(?:mysql|mariadb)\w{{0,8}}(?: [^\n]{{0,200}}?)? -p{_WORD}"),
     (
         r"sshpass|docker login|redis-cli",
@@ -57,17 +67,25 @@ _SHAPES: Final = [
 _SHAPE_HINT: Final = "|".join(hint for hint, _ in _SHAPES)
 _SHAPE: Final = "|".join(exact for _, exact in _SHAPES)
 _SHAPE_LEAD: Final = 8  # a shape starts at most so many characters before its hint
+_NAME_CHARS: Final = 32
 _VERBS: Final = "is|was|has|been|will|be|now|set|reset|changed|updated|provided|to"
+_BREAK: Final = r"(?:[\r\n]|\\+[rn])"
 _SIGN_HINT: Final = (
     r"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*"""
-    r"""(?:[:=>\x{ff1a}是为]|\\u662f|\\u4e3a|(?:%|\\u00)3[ADad]|["'],)"""
+    "(?:[:=>\uff1a是为]"
+    r"|\\u662f|\\u4e3a|(?:%|\\u00)3[ADad]"
+    rf"""|["'](?:,| \w+=|(?:\s|\\+[rn])*[)\]}}])|</(?:name|key)|{_BREAK}+ *value:|\)(?:\s|\\+[rn])*values"""
+    rf"|[|│┃\t]|\\t|[,;](?:[^ ]| \w+(?:[,;]|{_BREAK}))|  \S)"  # the name ends a cell
 )
 _TOLD_HINT: Final = rf"(?: (?:for|of) \S+(?: \w+)?)?(?: (?:{_VERBS}))*:? +"
-_PASSWORD: Final = r"pass(?:word|wd|phrase)|密码|\\+u5bc6\\+u7801"
+_PANDAS_HINT: Final = r"(?: +\w+){1,6}(?:\n|\\+n)0 "  # its headers may stand one space apart
+_LAST_CELL_HINT: Final = r"""(?:^|"|(?:[,;|\t]|\\t|\S  )[ *`]*(?:\w+ )?)[ \\"]*[\w.-]*?"""
+_PASSWORD: Final = r"pass(?:word|wd|phrase)|requirepass|密码|\\+u5bc6\\+u7801"
 _CODE: Final = "cv[vc]2?|security.code|pin|otp"
 _NAMED: Final = (  # the one group that matches is the name
-    rf"""(?i:({NAMES})(?:{_SIGN_HINT}|{_TOLD_HINT}(?:\\*["'`]|[^\s"\\]{{12}}))"""
-    rf"""|({_PASSWORD}|{_CODE}){_TOLD_HINT}[^\s"]*\d|--[a-z_-]*?({NAMES}) )"""
+    rf"""(?i:({NAMES})(?:{_SIGN_HINT}|{_TOLD_HINT}(?:\\*["'`]|[^\s"\\]{{12}})|{_PANDAS_HINT})"""
+    rf"""|({_PASSWORD}|{_CODE}){_TOLD_HINT}[^\s"]*\d|--[a-z_-]*?({NAMES}) """
+    rf"""|{_LAST_CELL_HINT}({NAMES})[\\"*` ]*{_BREAK})"""
 )
 HINT: Final = f"{_SHAPE_HINT}|{_NAMED}"
 
@@ -75,10 +93,14 @@ _VALUE: Final = (
     r"(?:[bu]?(?P<quote>\\{0,7}[\"'`])"
     r"|(?P<bare>[^\s\"'\\&,;<>){}\[\]?=][^\s\"'\\&,;<>}\]]*))"
 )
+_THEN_VALUE: Final = (  # the name is itself a value, as in {"name": "Cookie", "value": ...}: JSON, YAML, XML
+    r",\s*+\\*+[\"'][Vv]alue\\*+[\"']|\r?\n\s*+value(?=:)|</(?:name|key)>\s*+<(?:value|string)(?=>)"
+    r"|(?<=[\"'] )(?:\w{1,16}=\\*+\"[^\"]{0,64}\" ){0,4}value(?==)"
+)
 _ASSIGNED: Final = (
-    r"[\\\"'\]*` \t]*+(?:,\s*+\\*+[\"'][Vv]alue\\*+[\"'])?"  # as in {"name": "Cookie", "value": ...}
+    rf"[\\\"'\]*` \t]*+(?:{_THEN_VALUE})?"
     r"(?P<sign>: str =|=>|:=|[:=>])(?:\*\*(?= )| [|>]-?(?=\r?\n))?[ \t]{0,16}+"
-    r"(?P<below>\r?\n\s{0,64}+)?(?!\[masked )(?:\[\s{0,64}(?=[\\\"']))?"
+    r"(?P<below>\r?\n\s{0,64}+)?(?!\[masked )(?:\[\s{0,64}(?=[\\\"'])|<!\[CDATA\[)?"
 )
 _TOLD: Final = (
     r"(?i:(?: (?:for|of) [^\s:]{1,64}(?: \w{1,16})??)?"
@@ -92,10 +114,32 @@ _NO_VALUE: Final = (  # words, links, variables and code that stand where a cred
 _REST_OF_LINE: Final = r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+"
 
 
-def find_credentials(text: str, windows: list[Span]) -> Spans:
+def find_credentials(text: str, unescaped: str, windows: list[Span]) -> Spans:
     """Those whose name or first characters are in a window. Each is followed as far as it goes."""
-    yield from _by_shape(text, windows)
-    yield from _by_name(text, windows)
+    from execproof.policies.functions.credential_literals import find_in_literals
+    from execproof.policies.functions.credential_tables import find_in_tables
+
+    # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
+    for view in [text] if unescaped == text else [text, unescaped]:
+        names = list(_names(view, windows))
+        yield from _by_shape(view, windows)
+        yield from _by_name(view, names)
+        if view is text:  # these read escapes themselves
+            yield from find_in_tables(text, names)
+            yield from find_in_literals(text, names)
+
+
+def _names(text: str, windows: list[Span]) -> Spans:
+    """RE2 is slow to say where a group is, and passes over a name that starts within the match before."""
+    match = compiled(_NAMED, re.ASCII).match
+    for first, last in windows:
+        for start, end in scan(_NAMED, text[first:last]):
+            position, end = first + start, first + end
+            while position < end:
+                if named := match(text, position, last):
+                    name = named.span(named.lastindex or 0)
+                    yield from () if text.endswith("[masked secret]", 0, name[1] + 1) else [name]
+                position = max(name[1] if named else position + 1, end - _NAME_CHARS)
 
 
 def _by_shape(text: str, windows: list[Span]) -> Spans:
@@ -111,16 +155,14 @@ def _by_shape(text: str, windows: list[Span]) -> Spans:
                     yield shape.span(shape.lastindex or 0)
 
 
-def _by_name(text: str, windows: list[Span]) -> Spans:
+def _by_name(text: str, names: list[Span]) -> Spans:
     position = 0
-    for first, last in windows:
-        for start, end in scan(_NAMED, text[first:last], groups=(1, 2, 3)):
-            start, end = first + start, first + end
-            if start >= position:
-                start -= len(compiled(r"[^\w-]").split(text[max(0, start - 24) : start])[-1])
-                if span := _assigned(text, start, end) or _told(text, start, end):
-                    position = span[1]
-                    yield span
+    for start, end in names:
+        if start >= position:
+            start -= len(compiled(r"[^\w-]").split(text[max(0, start - 24) : start])[-1])
+            if span := _assigned(text, start, end) or _told(text, start, end):
+                position = span[1]
+                yield span
 
 
 def _is_real(shape: re.Match[str]) -> bool:
@@ -137,7 +179,7 @@ def _is_real(shape: re.Match[str]) -> bool:
 def _assigned(text: str, start: int, end: int) -> Span | None:
     """The credential in `name=value`, `name: value` or `<name>value`, given where the name is."""
     name, value = text[start:end], compiled(_ASSIGNED + _VALUE).match(text, end)
-    if not value or (value["sign"] == ">" and text[start - 1 : start] not in ("<", ":")):
+    if not value or (value["sign"] == ">" and text[start - 1 : start] not in ("<", ":") and text[end] != "<"):
         return None
     span = _span(text, value)
     found = text[span[0] : min(span[1], span[0] + 256)]

@@ -66,7 +66,7 @@ def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
 
 def hinted(content: bytes, kinds: tuple[str, ...], key: str = "") -> list[str]:
     """Those of the kinds that UTF-8 text or JSON, standing under `key`, might hold."""
-    found = hinter(kinds)(b"%b %b" % (key.encode(), content) if key else content)
+    found = hinter(kinds)(b'%b"%b' % (key.encode(), content) if key else content)
     return [kinds[index] for index in found] if found else []
 
 
@@ -83,9 +83,10 @@ def find_hinted(text: str, kinds: Iterable[str], key: str) -> list[Found]:
         near = [(0, len(text))] if len(text) <= 4 * _REACH else [(0, 0), *places(_HINTS[kind], text)]
         windows = _windows(near, len(text))
         if kind == "secret":
-            # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
-            for view in {plain := _plain(text), _unescaped(plain)}:
-                found += [(*span, {kind}) for span in credentials.find_credentials(view, windows)]
+            plain = _plain(text)
+            found += [
+                (*span, {kind}) for span in credentials.find_credentials(plain, _unescaped(plain), windows)
+            ]
         else:
             found += [each for window in windows for each in _in_window(text, window, kind, key)]
     return _merged(found)

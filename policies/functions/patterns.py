@@ -15,20 +15,20 @@ compiled = cache(re.compile)
 
 
 @cache
-def _in_re2(pattern: str, has_groups: bool) -> Any:
+def _in_re2(pattern: str) -> Any:
     import re2
 
     options = re2.Options()
-    options.never_capture = not has_groups  # groups take a slower engine
+    options.never_capture = True  # groups take a slower engine
     return re2.compile(pattern, options)
 
 
-def scan(pattern: str, text: str, groups: tuple[int, ...] = (0,)) -> Spans:
-    """For each of RE2's matches, the span of that one of the groups which took part."""
+def scan(pattern: str, text: str) -> Spans:
+    """Where RE2's matches are."""
     encoded = text.encode()  # given text, the library takes longer over the offsets than over the search
     done = chars = 0
-    for match in _in_re2(pattern, groups != (0,)).finditer(encoded):
-        start, end = max(map(match.span, groups))
+    for match in _in_re2(pattern).finditer(encoded):
+        start, end = match.span()
         first = chars + len(encoded[done:start].decode())
         done, chars = end, first + len(encoded[start:end].decode())
         yield first, chars

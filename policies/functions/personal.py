@@ -15,10 +15,13 @@ _DIGIT = r"[0-9\x{ff10}-\x{ff19}]"
 _GAP = r"(?:[ ._/+\-\x{a0}\x{2009}-\x{2015}\x{202f}\x{3000}\x{ff0d}]|%20|\\+u[0-9a-f]{4}){1,3}"
 
 _CARD_WORDS = r"card|\bcc|\bpan\b|visa|amex|maestro|卡"
-_COMMON_CARD = r"(?:4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}"  # the networks' prefixes and lengths
+_COMMON_CARD = (  # the ranges that the large networks issue from, with their lengths
+    r"(?:4\d|5[1-5]|2[3-6]|6[025])\d{14}|(?:22[03-9]|27[01]|35[3-8]|64[4-9])\d{13}"
+    r"|(?:222[1-9]|2720|352[89])\d{12}|3[47]\d{13}"
+)
 _RARE_CARD = (
-    r"4\d{12}(?:\d{6})?|(?:5[06-8]|6\d|8[12])\d{14}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?|6\d{18}|62\d{15,16}"
-    r"|(?:1800|2131)\d{11}"
+    r"4\d{12}(?:\d{6})?|(?:2[27]|35|5[06-8]|6\d|8[12])\d{14}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?"
+    r"|6\d{18}|62\d{15,16}|(?:1800|2131)\d{11}"
 )
 _OTHER_NUMBER = (  # what stands right before a number that is something else
     r"(?:(?<![A-Za-z])(?i:ids?|order|invoice|tracking|ref|reference|txn|transaction|ean|gtin|upc|sku|barcode"

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import math
 import re
@@ -121,6 +123,23 @@ SECRETS = [
     "jdbc:oracle:thin:ann/«hunter2»@db",
     f"«xai-{FILLER}»",
     f"123456789:«AA{FILLER}»",
+    "- name: DB_PASSWORD\n  value: «hunter2»",
+    '<add key="Password" value="«hunter2»"/>',
+    '<input type="password" id="a" value="«hunter2»">',
+    "<name>db.password</name>\n<value>«hunter2»</value>",
+    "<password><![CDATA[«hunter2»]]></password>",
+    "machine a.example login ann password «swordfish»",
+    "db.example:5432:shop:ann:«swordfish»",
+    "ann:«swordfish»@tcp(db:3306)/shop",
+    f"ann:«$2b$12${FILLER}»:19000",
+    "token,password=«hunter2»",
+    'kind="token" password="«hunter2»"',
+    "requirepass «hunter2024»",
+    "DB_PASSWORD_PROD=«hunter2»",
+    f"client-key-data: «{FILLER}»",
+    f"?h=Bearer%20«{FILLER}»",
+    "curl.exe -u ann:«hunter2» a",
+    "define('DB_PASSWORD', '«hunter2»');",
 ]
 PERSONAL = [
     ("email", "to «ann.o'neil+x@mail.example.co.uk»."),
@@ -168,6 +187,15 @@ HARMLESS = [
     "def log_in(password: str, token=None):",
     "password:\nuser: ann",
     "https://a.example/?key=quarterly-report-2024-final",
+    "Enter your password, then click OK\nIf it fails, call us",
+    "log_in(\n    user, password,\n    host, port,\n)",
+    "| Option | Type |\n|---|---|\n| user | text |\n| password | text |\n| host | text |",
+    "token,price\nETH,3100\nBTC,64000",
+    "user,password\nann,\nbob,NULL\neve,********",
+    '{"password": {"type": "string", "description": "At least 8 characters"}}',
+    '[["id", "int"], ["password", "text"], ["name", "text"]]',
+    'use(form["password"])\nuse(form["name2"])',
+    "order 2210000000000002, id 2790000000000000, id 3510000000000007, id 6410000000000001",
 ]
 
 
@@ -382,3 +410,127 @@ def test_the_published_accuracy(shared):
         assert recall >= 0.95 or kind == "phone"
         assert f"| `{kind}` | {found['labelled']} | {recall:.2f} | {precision:.2f} |" in page
     assert not counts["secret"]
+
+
+@pytest.mark.parametrize("filler", ["lorem ipsum ", "é\uff0c", "a\\n"])
+def test_a_long_text_is_masked_as_its_parts_are(filler):
+    """The finders then read only windows around the hints."""
+    parts = [*pieces, *HARMLESS, f'token "{FILLER * 50}"', f"eyJ{FILLER}.{FILLER * 50}.{FILLER}"]
+    parts.remove("password=[masked secret] [masked card]")
+    gaps = [f"\n\n.\n{filler * (150 + number)}.\n\n" for number in range(len(parts))]
+    text = "".join(gap + part for gap, part in zip(gaps, parts, strict=True))
+    for personal in False, True:
+        expected = "".join(gap + stored(part, personal)[0] for gap, part in zip(gaps, parts, strict=True))
+        assert stored(text, personal)[0] == expected
+
+
+def test_a_window_makes_no_card_of_the_end_of_a_word():
+    for distance in range(220, 280):
+        text = f"{'x' * 2000}{CARD}{' ' * distance}{CARD}{' ' * distance}{CARD}{'x' * 2000}"
+        assert stored(text)[0] == text.replace(f" {CARD} ", " [masked card] ")
+
+
+def test_every_item_of_a_long_list_is_introduced_by_its_key():
+    assert stored({"card": [CARD, *range(99), 630427373398]})[0]["card"][-1] == "[masked card]"
+
+
+@pytest.mark.parametrize(
+    "prefix", ["2200", "2221", "2720", "3528", "3589", "4000", "5100", "5599", "6011", "6200", "6440", "6599"]
+)
+def test_an_issued_range_is_a_card_under_any_name(prefix):
+    from stdnum import luhn
+
+    number = (start := prefix.ljust(15, "0")) + luhn.calc_check_digit(start)
+    assert stored({"order_id": number})[0] == {"order_id": "[masked card]"}
+
+
+MASKED = "[masked secret]"
+ROWS = [["id", "user", "password", "note"], [1, "ann", "swordfish", "new"], [2, "bob", "hunter2", ""]]
+
+# Only its place in a table, or in data that is written as text, gives each of these away.
+TABLES = [
+    "user,password\nann,«swordfish»\nbob,«hunter2»\n\nThat is all, Ann",
+    "\ufeffpassword;user\r\n«swordfish»;ann\r\n;bob\r\n«hunter2»;eve\r\n",
+    "Found 2 users:\nuser\tAPI Key\tnote\nann\t«swordfish»\ta, b\n\t«hunter2»\t",
+    '"user","note","password"\n"Lee, Ann","one\ntwo ""2""","«a,b»"\ncut short\nbob,,«hunter2»',
+    "user, password\nann, «swordfish»",
+    f"name,token,next_page_token\nci,«{FILLER}»,{FILLER}\ncoin,ETH,",
+    "| User | **Password** |\n|:--|--:|\n| ann | `«swordfish»` |\n| bob | «two words» |\nDone.",
+    " id | password \n----+----------\n  1 | «swordfish»\n  2 | «hunter2»\n(2 rows)",
+    "+----+----------+\n| id | password |\n+----+----------+\n|  1 | «hunter2»  |\n+----+----------+",
+    "┏━━━━┳━━━━━━━━━━┓\n┃ id ┃ password ┃\n┡━━━━╇━━━━━━━━━━┩\n│ 1  │ «hunter2»  │\n└────┴──────────┘",
+    "NAME   PASSWORD    AGE\nann    «swordfish»   3d\n       «hunter2»     4d\neve                5d",
+    "   id user   password note\n0   1  ann  «swordfish»  new\n1   2  bob    «hunter2»  old",
+    "password\n«swordfish»\n«hunter2»\n2 rows in all",
+    " password \n----------\n «swordfish»\n(1 row)",
+    "| user | ann |\n| password | «hunter2» |\n| host | db |",
+    "Key         Value\n---         -----\npassword    «hunter2»\nuser        ann",
+    '[["user", "password"], ["ann", "«swordfish»"], ["bob", «1234»]]',
+    "Here's the result: [('user', 'password'), ('ann', '«swordfish»'), ('bob', '«hunt»",
+    '{"rows": [["ann", "«sword\\"fish»"]], "columns": [{"name": "user"}, {"name": "password"}]}',
+    "INSERT INTO users (seen, `password`) VALUES (now(), '«it''s»'), (NULL, '«hunter2»');"
+    " INSERT INTO users(password, name) VALUES('«swordfish»', 'ann')",
+    '{"Name": "/prod/db", "Type": "SecureString", "Version": 1, "Value": "«swordfish»"}',
+    '{"value": "«swordfish»", "name": "DB_PASSWORD"}',
+    '{"ParameterKey": "DBPassword", "ParameterValue": "«swordfish»"}',
+    '{"db_password": {"sensitive": true, "type": "string", "value": "«swordfish»"}}',
+    '{"credentials": {"user": "ann", "key": "«hunter2»"}, "region": "eu-west-1"}',
+    '{\n  "recovery_codes": [\n    "«a1b2-c3d4»",\n    "«e5f6-a7b8»"\n  ]\n}',
+    '["psql", "--password", "«swordfish»"]',
+    '{"note": "no password, sorry", "file": "user,password\\nann,«swordfish»"}',
+]
+
+
+def both_forms(marked):
+    parts = marked.replace("»", "«").split("«")
+    return "".join(parts), MASKED.join(parts[::2])
+
+
+@pytest.mark.parametrize("marked", TABLES)
+def test_exactly_the_credentials_of_a_table_go(marked):
+    text, expected = both_forms(marked)
+    assert pii(text) == ["secret"]
+    assert stored(text)[0] == expected
+    assert stored({"a": [text]})[0] == {"a": [expected]}
+
+
+@pytest.mark.parametrize("marked", [text for text in TABLES if not text.endswith("«hunt»")])
+def test_a_table_in_json_text(marked):
+    text, expected = both_forms(marked)
+    for _ in range(2):
+        text, expected = (json.dumps({"a": each, "b": "c"}, ensure_ascii=False) for each in (text, expected))
+        assert stored(text)[0] == expected
+
+
+@pytest.mark.parametrize("marked", TABLES[:4])
+def test_another_heading_hides_nothing(marked):
+    text = both_forms(marked)[0].replace("password", "pet").replace("API Key", "Town")
+    assert stored(text) == (text, [])
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_column_is_followed_to_its_end(delimiter, quoting):
+    def written(password):
+        out = io.StringIO()
+        rows = [[number, "ann", password, "a note"] for number in range(300)]
+        csv.writer(out, delimiter=delimiter, quoting=quoting).writerows([ROWS[0], *rows])
+        return out.getvalue()
+
+    assert stored(written("swordfish"))[0] == written(MASKED)
+
+
+def test_rows_as_lists():
+    header, *rows = ROWS
+    hidden = [[*row[:2], MASKED, row[3]] for row in rows]
+    for shape in (
+        lambda rows: [header, *rows],
+        lambda rows: {"values": [["Users"], header, *rows, [3, "eve"]]},
+        lambda rows: {"result": {"columns": header, "data": rows * 40}},
+    ):
+        content, masked = stored(shape(rows))
+        assert content == shape(hidden)
+        assert pii(shape(rows)) == pii(content, masked) == ["secret"]
+        assert pii(content) == []
+    assert [entry["at"] for entry in stored(ROWS)[1]] == ["/1/2", "/2/2"]
+    assert stored({"columns": ["id", "user", "pet", "note"], "data": rows})[1] == []

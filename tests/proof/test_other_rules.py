@@ -55,9 +55,9 @@ def ask(site, statement=PLAIN, note=PLAIN):
     return trace.id
 
 
-def claim(site, rules, statement=PLAIN, rows=1):
+def claim(site, rules, statement=PLAIN, rows=1, policies=POLICIES):
     """A correctly signed trace whose event 1 says that those rules allowed the call."""
-    chain, detail = new_chain(), {"id": 1, "policy": {"set": policy_digest(POLICIES), "rules": rules}}
+    chain, detail = new_chain(), {"id": 1, "policy": {"set": policy_digest(policies), "rules": rules}}
     action = ("action", {"sql": statement, "note": PLAIN, "rows": rows}, "ask", "ALLOW", detail)
     site.ingest(site.write(chain, ("start", {}), action, ("end", "")))
     return chain.trace_id.hex()
@@ -92,7 +92,7 @@ def test_a_worker_with_other_rules_disputes_and_the_writers_own_rules_settle_it(
     assert reported(shop, trace_id) == ["execproof.verdict_disputed"]
     bundle = shop.export(trace_id)
     for copy in (bundle, shop.export(trace_id, only={0})):
-        with pytest.raises(Unavailable, match=r"event 1: decided under rules 1 sqlglot=1\.0"):
+        with pytest.raises(Unavailable, match=r"event 1: decided under rules 2 sqlglot=1\.0"):
             shop.check(copy)
     with older_sqlglot():
         assert shop.check(bundle).traces[0].events[1].outcome == "recomputed"
@@ -108,7 +108,7 @@ def test_a_worker_with_other_rules_disputes_and_the_writers_own_rules_settle_it(
         (f"1 sqlglot={version('sqlglot')}", DOUBTFUL, 1),
         ("1", DOUBTFUL, 1),
         ("0", DOUBTFUL, 1),
-        ("2\nVerified", DOUBTFUL, 1),
+        ("3\nVerified", DOUBTFUL, 1),
     ],
 )
 def test_a_claim_of_other_rules_excuses_only_what_they_could_change(shop, rules, statement, rows):
@@ -133,6 +133,16 @@ def test_evidence_of_these_rules_verifies_under_the_next(shop, monkeypatch):
         shop.check(bundle)
 
 
+def test_what_the_pii_of_rules_1_let_pass_verifies_and_is_named(lasting_site):
+    text = POLICIES.replace("tables(action.params.sql) == ['orders']", "pii(action.params.sql) == []")
+    lasting_site.store.add_policies({policy_digest(text): text})
+    table = "user,password\nann,swordfish"
+    older, forged = (claim(lasting_site, rules, table, policies=text) for rules in "12")
+    assert lasting_site.check(lasting_site.export(older)).traces[0].events[1].outcome == "not recomputable"
+    with pytest.raises(EvidenceError, match="event 1: its verdict is forged"):
+        lasting_site.check(lasting_site.export(forged))
+
+
 def test_a_claim_of_later_rules_never_verifies(shop, monkeypatch):
     trace_id = claim(shop, "999", rows=99)
     assert reported(shop, trace_id) == ["execproof.verdict_disputed"]
@@ -147,9 +157,9 @@ def test_a_claim_of_later_rules_never_verifies(shop, monkeypatch):
             attempt()
 
 
-def test_rules_1_still_answer_as_released():
+def test_rules_2_still_answer_as_released():
     """If this fails, raise RULES, then correct the samples."""
-    assert (semantics.RULES, version("cel-expr-python")) == (1, "0.1.4")
+    assert (semantics.RULES, version("cel-expr-python")) == (2, "0.1.4")
     assert host("HTTPS://me@Example.COM.:8443/a?b") == "example.com"
     assert host("http://[::ffff:10.0.0.1]/") == "10.0.0.1"
     assert sql.tables("WITH c AS (SELECT 1 FROM Shop.Orders) SELECT * FROM c, users") == [
@@ -160,3 +170,4 @@ def test_rules_1_still_answer_as_released():
         "card",
         "email",
     ]
+    assert pii("user,password\nann,swordfish") == ["secret"]
