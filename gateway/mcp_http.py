@@ -113,16 +113,14 @@ class _Exchange:
             return StreamingResponse(self._streamed(response, routed), status, headers, _EVENTS)
         body = await _whole(response)
         messages: list[tuple[Any, bytes]] = []
-        batch = False
+        batch, why = False, f"the MCP server answered {status} without the call's result"
         if media_type(response.headers) == _JSON:
             messages, batch = rpc.split(body, from_server=True)
         elif body and status != 202:  # it cannot be judged, so it stays here
             why = f"the MCP server answered {status} without JSON"
             messages, status = [({}, rpc.error_reply(None, rpc.INTERNAL_ERROR, why))], max(status, 400)
-        passed = await self._relay.from_server(self._peer, messages)
-        passed += await self._relay.abandon(
-            self._peer, routed.awaited, f"the MCP server answered {status} without it"
-        )
+        passed = await self._relay.from_server(self._peer, _addressed(messages, routed))
+        passed += await self._relay.abandon(self._peer, routed.awaited, why)
         replies = routed.to_client + passed
         is_batch = batch or (routed.batch and bool(routed.to_client or routed.awaited))
         return _answer(replies, is_batch, 200 if status == 202 and replies else status, headers)
@@ -135,7 +133,7 @@ class _Exchange:
                     yield sse.event([], reply)
                 async for fields, data in sse.read_events(response.content.iter_any()):
                     messages, batch = rpc.split(data, from_server=True)
-                    passed = await self._relay.from_server(self._peer, messages)
+                    passed = await self._relay.from_server(self._peer, _addressed(messages, routed))
                     yield sse.event(fields, rpc.one_line(rpc.joined(passed, batch)))
             except aiohttp.ClientError as error:
                 self._trouble(error)
@@ -194,6 +192,18 @@ class _Exchange:
 def _crossing(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
     lowered = ((name.lower(), value) for name, value in headers.items())
     return {name: value for name, value in lowered if name in names or name.startswith("mcp-")}
+
+
+def _addressed(messages: list[tuple[Any, bytes]], routed: Routed) -> list[tuple[Any, bytes]]:
+    """A client takes an error under no id, or a wrong one, for its call's. That would pass it unjudged."""
+
+    def is_stray(message: Any) -> bool:
+        answered = rpc.id_of(message)
+        if answered in routed.awaited or (isinstance(message, dict) and "method" in message):
+            return False
+        return answered is None or not routed.batch
+
+    return [pair for pair in messages if not is_stray(pair[0])] if routed.awaited else messages
 
 
 def _check_headers(headers: dict[str, str], messages: list[tuple[Any, bytes]]) -> None:

@@ -225,6 +225,18 @@ def test_a_result_cannot_pass_unjudged_in_any_wrapping(proxied):
     assert len(proxied.gateway.state.desk.calls) == 0
 
 
+def test_an_error_under_another_id_is_not_passed_off_as_the_calls(proxied):
+    error = {"error": {"code": -32603, "message": CARD}}
+    for stray in error | {"id": None}, error | {"id": 1}, error | {"id": "server-error"}, {"detail": CARD}:
+        for response in JSONResponse(stray, 500), events(stray):
+            proxied.respond = lambda _, response=response: response
+            assert CARD not in proxied.post(call(1, "look_up")).text
+            assert CARD in proxied.post(request(1, "ping")).text
+    proxied.respond = lambda _: JSONResponse(error, 404)
+    answer = proxied.post(call(1, "look_up"))
+    assert (answer.status_code, answer.json()["id"]) == (404, 1) and "answered 404" in answer.text
+
+
 def test_a_call_that_asks_for_input_is_one_call(proxied):
     asking = {"resultType": "input_required", "requestState": "r"}
     proxied.reply = lambda m: {"result": text("done") if "requestState" in m["params"] else asking}
