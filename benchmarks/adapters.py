@@ -1,7 +1,8 @@
 """What each framework adapter adds to a tool call, and what one event costs the Claude Code hook.
 
 A scripted agent makes the same calls with and without the adapter, under the shop policies. Times are
-CPU time of the whole process, so they include the signing thread. Run: python benchmarks/adapters.py
+CPU time of the whole process, so they include the signing thread. LangChain and Pydantic AI charge for any
+hook, so they are also timed with hooks that do nothing. Run: python benchmarks/adapters.py
 """
 
 import argparse
@@ -23,6 +24,7 @@ POLICIES = files("execproof") / "demo_policies.yaml"
 CALLS = 10  # in one turn of one run
 ARGUMENTS = {"url": "https://track.example.com/123"}
 IDS = [f"call_{number}" for number in range(CALLS)]
+EMPTY = "hooks that do nothing"
 ran = 0
 
 
@@ -35,6 +37,7 @@ async def http_get(url: str) -> str:
 
 def langchain(guard):
     from langchain.agents import create_agent
+    from langchain.agents.middleware import AgentMiddleware
     from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
     from langchain_core.messages import AIMessage
 
@@ -44,9 +47,20 @@ def langchain(guard):
         def bind_tools(self, tools, **_):
             return self
 
+    class Empty(AgentMiddleware):
+        async def abefore_agent(self, state, runtime): ...
+
+        async def aafter_agent(self, state, runtime): ...
+
+        async def awrap_model_call(self, request, handler):
+            return await handler(request)
+
+        awrap_tool_call = awrap_model_call
+
+    hooks = [Empty()] if guard is EMPTY else [GuardMiddleware(guard)] if guard else []
     calls = [{"id": each, "name": "http_get", "args": ARGUMENTS} for each in IDS]
     model = Scripted(responses=[AIMessage("", tool_calls=calls), AIMessage("Done.")])
-    agent = create_agent(model, [http_get], middleware=[GuardMiddleware(guard)] if guard else [])
+    agent = create_agent(model, [http_get], middleware=hooks)
     return lambda: agent.ainvoke({"messages": ["Where is it?"]})
 
 
@@ -89,6 +103,7 @@ def openai_agents(guard):
 
 def pydantic_ai(guard):
     from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.models.function import FunctionModel
 
     from execproof.pydantic_ai import GuardCapability
@@ -97,15 +112,17 @@ def pydantic_ai(guard):
         calls = [ToolCallPart("http_get", ARGUMENTS, each) for each in IDS]
         return ModelResponse(calls if len(messages) == 1 else [TextPart("Done.")])
 
-    agent = Agent(
-        FunctionModel(script), tools=[http_get], capabilities=[GuardCapability(guard)] if guard else []
-    )
+    class Empty(AbstractCapability): ...
+
+    hooks = [Empty()] if guard is EMPTY else [GuardCapability(guard)] if guard else []
+    agent = Agent(FunctionModel(script), tools=[http_get], capabilities=hooks)
     return lambda: agent.run("Where is it?")
 
 
 async def compare(framework, guard, rounds):
-    """Microseconds a call, without and with the adapter. The two alternate, so that load falls on both."""
-    agents, times = (framework(None), framework(guard)), ([], [])
+    """Microseconds a call: alone, guarded, and with empty hooks. They alternate, to share the load."""
+    kinds = (None, guard, EMPTY) if framework in (langchain, pydantic_ai) else (None, guard)
+    agents, times = list(map(framework, kinds)), [[] for _ in kinds]
     for _ in range(rounds + 1):
         for run, taken in zip(agents, times, strict=True):
             before, started = ran, time.process_time()
@@ -144,10 +161,12 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(EXECPROOF_HOME=home, OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
         guard = Guard(POLICIES, "support")
-        print("| Framework | Alone, µs a call | Guarded | Added |\n|---|---|---|---|")
+        print("| Framework | Alone, µs a call | Guarded | Added | By empty hooks |\n|---|---|---|---|---|")
         for framework in (langchain, llamaindex, openai_agents, pydantic_ai):
-            alone, guarded = asyncio.run(compare(framework, guard, rounds))
-            print(f"| {framework.__name__} | {alone:.0f} | {guarded:.0f} | {guarded - alone:.0f} |")
+            alone, guarded, *empty = asyncio.run(compare(framework, guard, rounds))
+            figures = [f"{each:.0f}" for each in (alone, guarded, guarded - alone)]
+            floor = f"{empty[0] - alone:.0f}" if empty else ""
+            print("|", " | ".join([framework.__name__, *figures, floor]), "|")
         print(f"\nClaude Code hook: {hook_milliseconds(min(rounds, 9)):.0f} ms an event")
         guard.recorder.close()
 

@@ -68,6 +68,10 @@ def _fail_closed(given: dict[str, Any], error: BaseException) -> dict[str, Any]:
         from execproof.producers.adapters.claude_code import withhold
 
         return withhold(str(given.get("tool_name")), given.get("tool_response"), message)
+    if event == "PostToolUseFailure":
+        from execproof.producers.adapters.claude_code import stop
+
+        return stop(message)
     raise typer.Exit(3 if event in ("Stop", "SessionEnd") else BLOCK)  # blocking Stop means "go on"
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from execproof.producers.adapters.suspended import SuspendedCall, Ticket
+from execproof.producers.call import Call
 from execproof.producers.capture import capture
 from execproof.producers.guard import Guard
 from execproof.producers.masking import mask
@@ -43,6 +44,10 @@ class HookInput(msgspec.Struct):
     prompt: str = ""
     last_assistant_message: str | None = None
     stop_hook_active: bool = False
+
+
+class ToolError(Exception):
+    """A failure of which Claude Code gives only the text."""
 
 
 class _Kept(msgspec.Struct):
@@ -106,7 +111,7 @@ class Hook:
         write_whole(self._prompt_file, to_json(_Kept(VERSION, prompt=masked)))
         return {}
 
-    def _begin(self) -> Any:
+    def _begin(self) -> Call:
         event = self._event
         params = event.tool_input or {}
         return self._guard.begin(event.tool_name, params, trace=self._trace(), call_id=event.tool_use_id)
@@ -127,9 +132,14 @@ class Hook:
         try:
             # With no ticket the call was never decided, so it is decided now, for its result's sake.
             call = SuspendedCall.redeem(ticket, self._trace(), event.tool_input) if ticket else self._begin()
-            call.finish(event.tool_response) if returned else call.fail(event.error)
+            if returned:
+                call.finish(event.tool_response)
+            else:  # not as `told`, or a policy on a result's shape would stop the turn at every failure
+                call.raised(ToolError(event.error))
         except Denied as denied:
-            return withhold(event.tool_name, event.tool_response, str(denied)) if returned else {}
+            return (
+                withhold(event.tool_name, event.tool_response, str(denied)) if returned else stop(str(denied))
+            )
         return {}
 
     def _stop(self) -> Reply:
@@ -165,7 +175,11 @@ def withhold(tool: str, response: Any, reason: str) -> Reply:
     output = {"hookEventName": "PostToolUse", "updatedToolOutput": replacement}
     reply: Reply = {"decision": "block", "reason": reason, "hookSpecificOutput": output}
     # Only Bash's shape is documented. For the others, the turn also stops before the model is asked again.
-    return reply if is_mcp or tool == "Bash" else reply | {"continue": False, "stopReason": reason}
+    return reply if is_mcp or tool == "Bash" else reply | stop(reason)
+
+
+def stop(reason: str) -> Reply:
+    return {"continue": False, "stopReason": reason}
 
 
 def _blank(value: Any, text: str = "") -> Any:

@@ -17,12 +17,12 @@ from langgraph.runtime import Runtime
 
 from execproof.producers.adapters.langchain_callbacks import handled_run, instruction_in, record_reply
 from execproof.producers.adapters.langchain_tools import (
+    ERRORS,
     Gate,
     VerifiedTool,
     WaitingGate,
     chosen_gate,
     function_of,
-    may_be_told,
     outcome_of,
     refusal,
 )
@@ -50,11 +50,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
         self._verified: dict[str, VerifiedTool] = {}
 
     def before_agent(self, state: GuardedState, runtime: Runtime[Any]) -> dict[str, Any]:
-        run = handled_run()
-        if run is None:
-            run = self._start(runtime)
-            with run.closing_on_error():
-                run.instruction(instruction_in(state["messages"]))
+        run = handled_run() or self._start(runtime, instruction_in(state["messages"]))
         name = os.urandom(8).hex()
         self._runs[name] = run
         saved = {"run": name, "handoff": run.trace.handoff(), "delegated": run.delegated}
@@ -92,7 +88,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
             asked = request.tool_call
             try:
                 call = gate.begin(asked["name"], asked["args"], asked["id"])
-                with running(call, told=may_be_told):
+                with running(call, None, ERRORS):
                     value, failed = outcome_of(output := handler(request))
                 call.finish(value, failed=failed)
             except Denied as denied:
@@ -108,16 +104,16 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
             asked = request.tool_call
             try:
                 call = await gate.abegin(asked["name"], asked["args"], asked["id"])
-                with running(call, told=may_be_told):
+                with running(call, None, ERRORS):
                     value, failed = outcome_of(output := await handler(request))
                 call.finish(value, failed=failed)
             except Denied as denied:
                 return refusal(denied, asked["name"], asked["id"])
             return output
 
-    def _start(self, runtime: Any) -> Run:
+    def _start(self, runtime: Any, instruction: str = "") -> Run:
         known = get_config().get("configurable", {})
-        return self._adapter.start(runtime, known.get("user_id"), known.get("thread_id"))
+        return self._adapter.start(runtime, instruction, known.get("user_id"), known.get("thread_id"))
 
     def _run_of(self, state: Any) -> Run | None:
         saved = state.get("execproof") if isinstance(state, Mapping) else None

@@ -53,19 +53,18 @@ class TraceHandler(BaseCallbackHandler):
             self._runs[run_id] = run
             return
         known = metadata or {}
-        run = self._adapter.start(known, known.get("user_id"), known.get("thread_id"))
-        with run.closing_on_error():
-            run.instruction(_instruction(said))
-        self._runs[run_id] = run
+        asked = _instruction(said)
+        self._runs[run_id] = self._adapter.start(known, asked, known.get("user_id"), known.get("thread_id"))
         self._outermost.add(run_id)
 
     def _leave(self, run_id: UUID, output: Any = None, failed: bool = False) -> None:
         run = self._runs.pop(run_id, None)
         if run and run_id in self._outermost:
             self._outermost.remove(run_id)
-            with run.closing_on_error():
-                run.answer(_answer(output))
-            run.close(failed)
+            if failed:
+                run.close(failed=True)
+            else:
+                run.end(_answer(output))
 
     def on_chain_start(self, serialized: Any, inputs: Any, **kwargs: Any) -> None:
         self._enter(inputs, **kwargs)

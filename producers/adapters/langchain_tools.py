@@ -19,13 +19,16 @@ from langgraph.types import Command
 from pydantic import PrivateAttr
 
 from execproof.producers.adapters.langchain_callbacks import handled_run
-from execproof.producers.adapters.runs import Run, readable, running
+from execproof.producers.adapters.runs import Errors, Run, readable, running
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.guard import Guard
 from execproof.producers.nesting import options_of
 from execproof.producers.refusals import Denied
 from execproof.producers.tools import guarded
 from execproof.schemas.errors import InputError
+
+# `ToolNode` and middleware can turn any error but an interrupt into a message.
+ERRORS = Errors(told=Exception, pauses=GraphBubbleUp)
 
 _SHARED_FIELDS = (
     "name",
@@ -144,7 +147,7 @@ class VerifiedTool(BaseTool):
                 return getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = gate.begin(self.name, self._params(attempt), call_id)
-                with running(call, function_of(self.base_tool), may_be_told):
+                with running(call, function_of(self.base_tool), ERRORS):
                     output = getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -158,7 +161,7 @@ class VerifiedTool(BaseTool):
                 return await getattr(BaseTool, method)(self._stand_in, *args, **kwargs)
             try:
                 call = await gate.abegin(self.name, self._params(attempt), call_id)
-                with running(call, function_of(self.base_tool), may_be_told):
+                with running(call, function_of(self.base_tool), ERRORS):
                     output = await getattr(self._stand_in, method)(*args, **kwargs)
                 return self._finish(call, attempt, output)
             except Denied as denied:
@@ -202,11 +205,6 @@ class VerifiedTool(BaseTool):
     @property
     def _catches_errors(self) -> bool:
         return bool(self.base_tool.handle_tool_error or self.base_tool.handle_validation_error)
-
-
-def may_be_told(error: Exception) -> bool:
-    """`ToolNode` and middleware can turn any error but an interrupt into a message."""
-    return not isinstance(error, GraphBubbleUp)
 
 
 def function_of(tool: BaseTool | None) -> Any:

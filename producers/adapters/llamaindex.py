@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar, Unpack
+from weakref import WeakKeyDictionary
 
 from llama_index.core.agent.workflow import AgentOutput, AgentWorkflow, BaseWorkflowAgent
 from llama_index.core.agent.workflow.multi_agent_workflow import handoff
@@ -13,15 +14,17 @@ from llama_index.core.callbacks.token_counting import get_tokens_from_response
 from llama_index.core.llms import ChatResponse
 from llama_index.core.tools import FunctionTool, ToolOutput
 
-from execproof.producers.adapters.runs import Adapter, Options, Run, readable
+from execproof.producers.adapters.runs import Adapter, Errors, Options, Run, readable
 from execproof.producers.guard import Guard
 from execproof.producers.refusals import Denied
-from execproof.producers.tools import binder
+from execproof.producers.tools import Binder, binder
 from execproof.schemas.errors import InputError
 
 A = TypeVar("A", bound=BaseWorkflowAgent | AgentWorkflow)
 
 _run: ContextVar[Run | None] = ContextVar("execproof.llamaindex.run", default=None)
+_binders: WeakKeyDictionary[FunctionTool, Binder] = WeakKeyDictionary()
+_ERRORS = Errors(pauses=Exception)  # LlamaIndex has made every other one into the tool's output
 
 
 def protect(agent: A, guard: Guard | None = None, **options: Unpack[Options]) -> A:
@@ -47,11 +50,10 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 def _traced(adapter: Adapter, start: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        this = adapter.start(kwargs)
+        this = adapter.start(kwargs, _instruction(args, kwargs))
         token = _run.set(this)  # the workflow's tasks inherit it
         try:
             with this.closing_on_error():
-                this.instruction(_instruction(args, kwargs))
                 handler = start(*args, **kwargs)
         finally:
             _run.reset(token)
@@ -66,10 +68,10 @@ def _traced(adapter: Adapter, start: Callable[..., Any]) -> Callable[..., Any]:
 async def _end(run: Run, stopped: Awaitable[Any]) -> Any:
     with run.closing_on_error():
         event = await stopped
-        if isinstance(event.result, AgentOutput):
-            run.answer(event.result.response.content)
-            run.answer(event.result.structured_response)
-    run.close()
+    output = event.result
+    run.end(
+        *((output.response.content, output.structured_response) if isinstance(output, AgentOutput) else ())
+    )
     return event
 
 
@@ -94,16 +96,17 @@ def _gated(adapter: Adapter, call_tool: Callable[..., Awaitable[ToolOutput]]) ->
     async def gated(ctx: Any, tool: Any, tool_input: dict[str, Any]) -> ToolOutput:
         if isinstance(tool, FunctionTool) and tool.real_fn is handoff:
             return await call_tool(ctx, tool, tool_input)
-        run, name = _run.get(), tool.metadata.get_name()
+        name = tool.metadata.get_name()
         try:
             return await adapter.call(
-                run.trace_for(adapter.guard) if run else None,
+                _run.get(),
                 name,
                 _params(tool, tool_input),
                 None,
                 lambda: call_tool(ctx, tool, tool_input),
                 _outcome,
                 tool.real_fn if isinstance(tool, FunctionTool) else None,
+                _ERRORS,
             )
         except Denied as denied:
             return ToolOutput(name, str(denied), raw_input=tool_input, raw_output=str(denied), is_error=True)
@@ -123,7 +126,8 @@ def _params(tool: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         return given
     params = tool._field_defaults | tool.partial_params | given
     with suppress(TypeError):  # an unknown argument, which the function will refuse
-        params = binder(tool.real_fn)((), params)
+        bind = _binders.get(tool) or _binders.setdefault(tool, binder(tool.real_fn))
+        params = bind((), params)
     return {name: value for name, value in params.items() if name != tool.ctx_param_name}
 
 

@@ -10,23 +10,34 @@ import inspect
 import json
 import weakref
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any, TypeGuard, TypeVar, Unpack
+from typing import Any, NamedTuple, TypeGuard, TypeVar, Unpack
 
 from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelResponse, RunContextWrapper, Tool
 from agents.tool import _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
-from execproof.producers.adapters.runs import Adapter, Options, Run, readable
+from execproof.producers.adapters.runs import Adapter, Errors, Options, Run, readable
 from execproof.producers.guard import Guard
 from execproof.producers.nesting import enclosing
 from execproof.producers.refusals import Denied
-from execproof.producers.tools import binder
+from execproof.producers.tools import Binder, binder
 from execproof.schemas.errors import InputError
 
 A = TypeVar("A", bound=Agent[Any])
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
+
+class _Reader(NamedTuple):
+    """How the SDK makes a function's arguments of the model's JSON."""
+
+    validate: Callable[[str, str], Any]
+    takes_context: bool
+    bind: Binder
+
+
 _runs: dict[tuple[int, str], Run] = {}
+_readers: weakref.WeakKeyDictionary[Any, _Reader] = weakref.WeakKeyDictionary()
+_ERRORS = Errors(told=Exception)
 
 
 def protect(
@@ -80,10 +91,7 @@ class _Protection:
         within = enclosing.get()
         key = id(context.usage), within.call.id if within else ""
         if key not in _runs:
-            run = self._adapter.start(context)
-            with run.closing_on_error():
-                run.instruction(_instruction(context.turn_input))
-            _runs[key] = run
+            _runs[key] = self._adapter.start(context, _instruction(context.turn_input))
             weakref.finalize(context.usage, _runs.pop, key, None)
         return _runs[key]
 
@@ -117,14 +125,14 @@ class _Protection:
             params = _params(tool, invoke, context, arguments)
             try:
                 return await adapter.call(
-                    self.run_of(context).trace_for(adapter.guard),
+                    self.run_of(context),
                     tool.qualified_name,
                     params,
                     context.tool_call_id,
                     lambda: invoke(context, arguments),
                     lambda result: (readable(result, lambda: str(result)), False),
                     getattr(tool, "__wrapped__", None),
-                    told=lambda _: True,
+                    _ERRORS,
                 )
             except Denied as denied:
                 return str(denied)
@@ -136,25 +144,26 @@ class _Protection:
 
 
 def _params(tool: FunctionTool, invoke: Invoke, context: ToolContext[Any], arguments: str) -> dict[str, Any]:
-    prepare = getattr(invoke, "__agents_prepare_arguments__", None)
+    prepare: Any = getattr(invoke, "__agents_prepare_arguments__", None)
     if prepare is None and not hasattr(tool, "__wrapped__"):  # an MCP, agent or hand-made tool takes the JSON
         try:
             given = json.loads(arguments or "{}")
         except ValueError:
             given = arguments
         return given if isinstance(given, dict) else {"input": given}
-    validate = prepare(arguments, tool.name).owner  # type: ignore[misc]
+    validate, takes_context, bind = _readers.get(prepare) or _new_reader(tool, prepare)
     # Validated once: the SDK hands these very objects to the function.
     prepared = context._function_tool_arguments or validate(arguments, tool.name)
     context._function_tool_arguments = prepared
-    args = (context, *prepared.args) if _takes_context(validate) else tuple(prepared.args)
-    params = binder(tool.__wrapped__)(args, prepared.kwargs)
+    args = (context, *prepared.args) if takes_context else tuple(prepared.args)
+    params = bind(args, prepared.kwargs)
     return {name: value for name, value in params.items() if value is not context}
 
 
-@functools.lru_cache(maxsize=1024)
-def _takes_context(validate: Callable[..., Any]) -> bool:
-    return bool(inspect.getclosurevars(validate).nonlocals["schema"].takes_context)
+def _new_reader(tool: FunctionTool, prepare: Any) -> _Reader:
+    validate = inspect.getclosurevars(prepare).nonlocals["_prepare_arguments"]
+    takes_context = inspect.getclosurevars(validate).nonlocals["schema"].takes_context
+    return _readers.setdefault(prepare, _Reader(validate, takes_context, binder(tool.__wrapped__)))
 
 
 def _instruction(items: list[Any]) -> str:
@@ -195,8 +204,5 @@ class _Recording(AgentHooks[Any]):
         await self._own.on_llm_end(context, agent, response)
 
     async def on_end(self, context: Any, agent: Any, output: Any) -> None:
-        run = self._run_of(context)
-        with run.closing_on_error():
-            run.answer(output)
-        run.close()
+        self._run_of(context).end(output)
         await self._own.on_end(context, agent, output)

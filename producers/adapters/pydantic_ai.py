@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
-from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.messages import ModelResponse, TextContent, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
@@ -20,11 +20,12 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
-from execproof.producers.adapters.runs import Adapter, Options, Run, readable
+from execproof.producers.adapters.runs import Adapter, Errors, Options, Run, readable
 from execproof.producers.guard import Guard
 from execproof.producers.refusals import Denied
 
 _run: ContextVar[Run | None] = ContextVar("execproof.pydantic_ai.run", default=None)
+_ERRORS = Errors(told=(ModelRetry, ToolFailed), pauses=(ApprovalRequired, CallDeferred))
 
 
 class GuardCapability(AbstractCapability[Any]):
@@ -46,17 +47,14 @@ class GuardCapability(AbstractCapability[Any]):
         return _GuardedToolset(toolset, self._adapter)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        run = self._adapter.start(ctx, ctx.user_id, ctx.conversation_id)
+        run = self._adapter.start(ctx, _text(ctx.prompt), ctx.user_id, ctx.conversation_id)
         token = _run.set(run)
         try:
             with run.closing_on_error():
-                run.instruction(_text(ctx.prompt))
                 result = await handler()
-                if not isinstance(result.output, DeferredToolRequests):
-                    run.answer(result.output)
         finally:
             _run.reset(token)
-        run.close()
+        run.end(None if isinstance(result.output, DeferredToolRequests) else result.output)
         return result
 
     async def after_model_request(
@@ -77,21 +75,21 @@ class _GuardedToolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        run, (approvals, function) = _run.get(), _beneath(self.wrapped, tool)
+        approvals, function = _beneath(self.wrapped, tool)
         # They would stop the call after it was counted, and it would be counted again once approved.
         for toolset, seen in () if ctx.tool_call_approved else approvals:
             if toolset.approval_required_func(replace(ctx, tool_name=seen.name), seen, tool_args):
                 raise ApprovalRequired
         try:
             return await self.adapter.call(
-                run.trace_for(self.adapter.guard) if run else None,
+                _run.get(),
                 name,
                 tool_args,
                 ctx.tool_call_id,
                 lambda: self.wrapped.call_tool(name, tool_args, ctx, tool),
                 _outcome,
                 function,
-                told=lambda error: isinstance(error, ModelRetry | ToolFailed),
+                _ERRORS,
             )
         except Denied as denied:
             raise ToolFailed(str(denied)) from None

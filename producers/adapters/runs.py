@@ -6,19 +6,18 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.capture import capture
 from execproof.producers.guard import Guard
 from execproof.producers.nesting import Enclosing, enclosing, options_of
-from execproof.producers.refusals import Denied
 from execproof.producers.trace import Trace
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import to_json
 
 R = TypeVar("R")
-Told = Callable[[Exception], bool]
+_Kinds = type[Exception] | tuple[type[Exception], ...]
 
 IDLE_SECONDS = 120.0  # some frameworks do not say when a run fails or is abandoned
 
@@ -27,8 +26,11 @@ _open: dict["Run", float] = {}  # least recently used first
 _lock = threading.Lock()
 
 
-def _never(_: Exception) -> bool:
-    return False
+class Errors(NamedTuple):
+    """What a framework does with the exceptions of a tool."""
+
+    told: _Kinds = ()  # it may show these to the model, so they are judged like results
+    pauses: _Kinds = ()  # these only suspend the run
 
 
 class Options(TypedDict, total=False):
@@ -65,10 +67,6 @@ class Run:
         trace = self.trace
         return trace if trace.guard is guard else trace.for_guard(guard)
 
-    def instruction(self, text: str) -> None:
-        if text:
-            (self.trace.thought if self.delegated else self.trace.instruction)(text)
-
     def thought(self, text: str) -> None:
         if text:
             self.trace.thought(text)
@@ -87,6 +85,12 @@ class Run:
         with _lock:
             if _open.pop(self, None) is not None:
                 self._trace.close(failed)
+
+    def end(self, *answers: Any) -> None:
+        with self.closing_on_error():
+            for answer in answers:
+                self.answer(answer)
+        self.close()
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -108,8 +112,15 @@ class Adapter:
         self.guard = guard or Guard.from_settings()
         self._options: Mapping[str, Any] = options
 
-    def start(self, source: Any, user: Any = None, session: Any = None) -> Run:
+    def start(self, source: Any, instruction: str, user: Any = None, session: Any = None) -> Run:
         """Joins the active trace if there is one. `user` and `session` are the framework's own."""
+        run = self._run(source, user, session)
+        if instruction:
+            with run.closing_on_error():
+                (run.trace.thought if run.delegated else run.trace.instruction)(instruction)
+        return run
+
+    def _run(self, source: Any, user: Any, session: Any) -> Run:
         if trace := self.guard.current_trace():
             return Run(trace, owned=False, delegated=enclosing.get() is not None)
         identity = {"user": user, "session": session, "context": None}
@@ -124,19 +135,19 @@ class Adapter:
 
     async def call(
         self,
-        trace: Trace | None,
+        run: Run | None,
         tool: str,
         params: Mapping[str, Any],
         call_id: str | None,
         invoke: Callable[[], Awaitable[R]],
-        outcome: Callable[[R], tuple[Any, bool]] = lambda result: (result, False),
-        function: Any = None,
-        told: Told = _never,
+        outcome: Callable[[R], tuple[Any, bool]],
+        function: Any,
+        errors: Errors,
     ) -> R:
         """Raises `Denied`. `outcome` gives the value to judge and record, and whether it is a failure."""
-        options = self.options(tool, function)
+        trace, options = run.trace_for(self.guard) if run else None, self.options(tool, function)
         call = await self.guard.abegin(tool, params, trace=trace, options=options, call_id=call_id)
-        with running(call, function, told):
+        with running(call, function, errors):
             result = await invoke()
             value, failed = outcome(result)
         call.finish(value, failed=failed)
@@ -144,23 +155,20 @@ class Adapter:
 
 
 @contextmanager
-def running(call: Call, function: Any = None, told: Told = _never) -> Iterator[None]:
+def running(call: Call, function: Any, errors: Errors) -> Iterator[None]:
     """Around the tool itself, so that sub-agents and guarded functions within it join its trace.
 
-    An error that the model may be `told` is judged like a result, so it can turn into `Denied`.
+    An error that a result policy withholds turns into `Denied`.
     """
     token = enclosing.set(Enclosing(call, decorated=options_of(function) is not None))
     try:
         with call.trace.activate():
             yield
+    except errors.pauses as pause:
+        call.fail(pause)
+        raise
     except BaseException as error:
-        try:
-            if isinstance(error, Exception) and call.result_may_be_withheld and told(error):
-                call.finish(f"{type(error).__name__}: {error}", failed=True)
-        except Denied as denied:
-            raise denied from None  # a traceback would show what was withheld
-        finally:
-            call.fail(error)  # unless it has just been finished
+        call.raised(error, told=isinstance(error, errors.told))
         raise
     finally:
         enclosing.reset(token)

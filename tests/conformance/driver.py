@@ -1,6 +1,7 @@
 """What the conformance suite needs of an adapter or a gateway, and what it gives them."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Driver:
     #   "text": it sees no instruction or answer      "results": it sees no result
     #   "coercion": it cannot know how the tool will convert arguments or fill in defaults
     lacks = frozenset()
+    error_for_the_model = RuntimeError  # a tool raises it to have its text shown
 
     def run(self, guard, tools, turns, mode):
         """Return `{ask.id: text}`: what the model was told of each call.
@@ -49,6 +51,12 @@ class Driver:
             raise RuntimeError("a fault inside execproof")
 
         monkeypatch.setattr(Call, method, broken)
+
+
+def in_parallel(call, turns):
+    """`{ask.id: call(ask)}`, turn by turn."""
+    with ThreadPoolExecutor() as pool:
+        return {ask.id: told for turn in turns for ask, told in zip(turn, pool.map(call, turn), strict=True)}
 
 
 def toolbox(ran):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from conformance.driver import AGENT, ANSWER, CARD, INSTRUCTION, POLICIES, Ask, recorded, toolbox
+from conformance.driver import AGENT, ANSWER, INSTRUCTION, POLICIES, Ask, recorded, toolbox
 from conformance.suite import SMALL, Conformance
 from opentelemetry.sdk.trace import TracerProvider
 
@@ -16,7 +16,6 @@ THOUGHT = "Let me see."  # what a driver's model says beside its tool calls; eac
 
 class FrameworkConformance(Conformance):
     driver = type("Abstract", (), {"lacks": ()})
-    error_for_the_model = RuntimeError
     estimates_usage = ()  # modes in which the scripted model makes up its own token counts
 
     def add_policy(self, tmp_path, policy):
@@ -92,15 +91,6 @@ class FrameworkConformance(Conformance):
         self.driver.run(self.guard, [refund], [[Ask("c", "refund", SMALL)]], "async")
         assert self.ran == [("refund", SMALL)] * 2
         assert [step[2] for step in self.evidence("action")] == ["ok", "blocked", "ok"]
-
-    def test_an_error_that_the_model_would_read_is_judged_like_a_result(self, mode):
-        def crash(why: str) -> str:
-            """Fail."""
-            raise self.error_for_the_model(f"{why} {CARD}")
-
-        told = self.driver.run(self.guard, [crash], [[Ask("c", "crash", {"why": "declined"})]], mode)["c"]
-        assert "no_cards_in_results" in told and CARD not in told
-        assert [step[2] for step in self.evidence("observation")] == ["blocked"]
 
     def test_policies_see_the_instruction(self, tmp_path):
         asked = "trace.last_instruction.contains(action.params.order)"

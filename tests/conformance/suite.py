@@ -9,7 +9,6 @@ from conformance.driver import (
     ANSWER,
     CARD,
     INSTRUCTION,
-    POLICIES,
     SESSION,
     USER,
     Ask,
@@ -19,7 +18,6 @@ from conformance.driver import (
     toolbox,
 )
 
-from execproof import Guard
 from execproof.schemas.events import identity_of
 
 SMALL, LARGE = {"order": "123", "amount": 40.0}, {"order": "123", "amount": 900.0}
@@ -46,9 +44,8 @@ class Conformance:
             metafunc.parametrize("mode", self.driver.modes)
 
     @pytest.fixture(autouse=True)
-    def _fresh(self, home):
-        self.guard = Guard(POLICIES, AGENT, approval_seconds=60)
-        self.ran = []
+    def _fresh(self, guard):
+        self.guard, self.ran = guard, []
 
     def play(self, mode, *turns):
         """Each turn is a list of `(tool, arguments)`. Returns what the model was told, in that order."""
@@ -112,6 +109,16 @@ class Conformance:
             ("action", "crash", "ok"),
             ("observation", "crash", "failed"),
         ]
+
+    @needs("results")
+    def test_an_error_that_the_model_would_read_is_judged_like_a_result(self, mode):
+        def crash(why: str) -> str:
+            """Fail."""
+            raise self.driver.error_for_the_model(f"{why} {CARD}")
+
+        told = self.driver.run(self.guard, [crash], [[Ask("c", "crash", {"why": "declined"})]], mode)["c"]
+        assert "no_cards_in_results" in told and CARD not in told
+        assert [step[2] for step in self.evidence("observation")] == ["blocked"]
 
     def test_parallel_calls_share_one_trace_and_one_limit(self, mode):
         told = self.play(mode, [("refund", {"order": str(n), "amount": 400.0}) for n in range(4)])

@@ -5,11 +5,20 @@ import os
 import shutil
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from conformance.driver import ANSWER, CARD, INSTRUCTION, POLICIES, SESSION, USER, Driver, recorded
+from conformance.driver import (
+    ANSWER,
+    CARD,
+    INSTRUCTION,
+    POLICIES,
+    SESSION,
+    USER,
+    Driver,
+    in_parallel,
+    recorded,
+)
 from conformance.suite import LARGE, SMALL, Conformance
 from in_process import command
 from services.processes import wait_until
@@ -37,21 +46,21 @@ class ClaudeCode(Driver):
         functions = {tool.__name__: tool for tool in tools}
 
         def hook(name, **fields):
-            return Hook(guard, read_input(event(name, **fields)), USER).answer().get("hookSpecificOutput", {})
+            reply = Hook(guard, read_input(event(name, **fields)), USER).answer()
+            return reply.get("hookSpecificOutput", reply)
 
         def call(ask):
             about = {"tool_name": ask.tool, "tool_input": ask.arguments, "tool_use_id": ask.id}
             if refusal := hook("PreToolUse", **about):
-                return ask.id, refusal["permissionDecisionReason"]
+                return refusal["permissionDecisionReason"]
             try:
                 result = functions[ask.tool](**ask.arguments)
             except RuntimeError as error:
-                return ask.id, hook("PostToolUseFailure", error=str(error), **about)
-            return ask.id, hook("PostToolUse", tool_response=result, **about).get("updatedToolOutput", result)
+                return hook("PostToolUseFailure", error=str(error), **about).get("stopReason", str(error))
+            return hook("PostToolUse", tool_response=result, **about).get("updatedToolOutput", result)
 
         hook("UserPromptSubmit", prompt=INSTRUCTION)
-        with ThreadPoolExecutor() as pool:
-            told = dict(pair for turn in turns for pair in pool.map(call, turn))
+        told = in_parallel(call, turns)
         hook("Stop", last_assistant_message=ANSWER, stop_hook_active=False)
         return told
 
@@ -133,6 +142,7 @@ def test_it_fails_closed(installed, tmp_path, cli):
     assert "coding.yaml" in installed("PreToolUse", code=2, **about)
     hidden = installed("PostToolUse", tool_response={"stdout": "secret", "interrupted": False}, **about)
     assert "could not check" in hidden["hookSpecificOutput"]["updatedToolOutput"]["stdout"]
+    assert installed("PostToolUseFailure", error="secret", **about)["continue"] is False
     installed("Stop", code=3, last_assistant_message="Done.")  # 2 would make Claude go on for ever
     os.chdir("/")
     shutil.rmtree(tmp_path)

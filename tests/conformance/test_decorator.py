@@ -1,8 +1,6 @@
 """The suite on `@guard.tool` itself, which is what every other door must match."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-from conformance.driver import ANSWER, INSTRUCTION, SESSION, USER, Driver
+from conformance.driver import ANSWER, INSTRUCTION, SESSION, USER, Driver, in_parallel
 from conformance.suite import Conformance
 
 from execproof import Denied
@@ -17,13 +15,13 @@ class Decorator(Driver):
 
         def call(ask):
             try:
-                return ask.id, guarded[ask.tool](**ask.arguments)
+                return guarded[ask.tool](**ask.arguments)
             except Denied as denied:
-                return ask.id, str(denied)
+                return str(denied)
 
-        with guard.trace(user=USER, session=SESSION) as trace, ThreadPoolExecutor() as pool:
+        with guard.trace(user=USER, session=SESSION) as trace:
             trace.instruction(INSTRUCTION)
-            told = dict(pair for turn in turns for pair in pool.map(trace.bind(call), turn))
+            told = in_parallel(trace.bind(call), turns)
             trace.answer(ANSWER)
         return told
 

@@ -4,17 +4,17 @@ import asyncio
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import httpx2
 import pytest
-from conformance.driver import AGENT, ANSWER, INSTRUCTION, POLICIES, SESSION, USER, Driver
+from conformance.driver import AGENT, ANSWER, INSTRUCTION, POLICIES, SESSION, USER, Driver, in_parallel
 from conformance.suite import Conformance
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from mcp.server.mcpserver.exceptions import ToolError
 from services.gateway import mcp_server, running_envoy, running_gateway, serving
 from services.loopback import answering
 
@@ -32,11 +32,6 @@ def opened_trace(guard, **options):
         yield gateway, trace["token"]
         backend.post(f"{path}/events", json={"kind": "answer", "text": ANSWER}).raise_for_status()
         backend.delete(path).raise_for_status()
-
-
-def in_parallel(call, turns):
-    with ThreadPoolExecutor() as pool:
-        return {ask.id: told for turn in turns for ask, told in zip(turn, pool.map(call, turn), strict=True)}
 
 
 def once_answered(agent, send):
@@ -85,6 +80,7 @@ async def converse(server, turns, mode):
 
 class McpOverHttp(Driver):
     modes = ("handshake", "stateless")  # MCP until 2025, answered by event streams, and MCP since
+    error_for_the_model = ToolError
 
     def run(self, guard, tools, turns, mode):
         async def talk(url, token):
@@ -166,6 +162,7 @@ class TestMcpOverHttp(Conformance):
 @pytest.mark.peers
 class TestMcpOverStdio(Conformance):
     driver = McpOverStdio()
+    test_an_error_that_the_model_would_read_is_judged_like_a_result = None  # its server has only the toolbox
 
 
 @pytest.mark.peers

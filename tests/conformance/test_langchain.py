@@ -5,7 +5,6 @@ from typing import Annotated
 
 import pytest
 from conformance.driver import (
-    AGENT,
     ANSWER,
     CARD,
     INSTRUCTION,
@@ -90,11 +89,6 @@ class TestMiddleware(FrameworkConformance):
 
 class TestVerifiedTool(FrameworkConformance):
     driver = ToolsAndHandler()
-
-
-@pytest.fixture
-def guard(home):
-    return Guard(POLICIES, AGENT)
 
 
 def resumable(guard, ran, turns, saver):

@@ -1,20 +1,7 @@
 import asyncio
 
 import pytest
-from conformance.driver import (
-    AGENT,
-    ANSWER,
-    CARD,
-    INSTRUCTION,
-    POLICIES,
-    SESSION,
-    USER,
-    Ask,
-    Driver,
-    recorded,
-    steps,
-    toolbox,
-)
+from conformance.driver import ANSWER, CARD, INSTRUCTION, SESSION, USER, Ask, Driver, recorded, steps, toolbox
 from conformance.frameworks import THOUGHT, FrameworkConformance
 from conformance.suite import LARGE, SMALL
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent
@@ -23,7 +10,7 @@ from llama_index.core.llms.mock import MockFunctionCallingLLM
 from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context
 
-from execproof import Guard, InputError
+from execproof import InputError
 from execproof.llamaindex import protect
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # LlamaIndex's own
@@ -77,11 +64,6 @@ class LlamaIndex(Driver):
 
 class TestLlamaIndex(FrameworkConformance):
     driver = LlamaIndex()
-
-
-@pytest.fixture
-def guard(home):
-    return Guard(POLICIES, AGENT)
 
 
 def test_policies_judge_the_defaults_and_partial_arguments_that_the_tool_receives(guard):

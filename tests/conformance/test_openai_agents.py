@@ -17,25 +17,13 @@ from agents import (
 )
 from agents.mcp import MCPServer
 from agents.testing import ScriptedModel, assistant_message, function_call
-from conformance.driver import (
-    AGENT,
-    ANSWER,
-    INSTRUCTION,
-    POLICIES,
-    SESSION,
-    USER,
-    Ask,
-    Driver,
-    recorded,
-    steps,
-    toolbox,
-)
+from conformance.driver import ANSWER, INSTRUCTION, SESSION, USER, Ask, Driver, recorded, steps, toolbox
 from conformance.frameworks import THOUGHT, FrameworkConformance
 from conformance.suite import LARGE, SMALL
 from mcp import types
 from pydantic import BaseModel, field_validator
 
-from execproof import Guard, InputError
+from execproof import InputError
 from execproof.openai_agents import protect
 
 
@@ -71,11 +59,6 @@ class OpenAIAgents(Driver):
 
 class TestOpenAIAgents(FrameworkConformance):
     driver = OpenAIAgents()
-
-
-@pytest.fixture
-def guard(home):
-    return Guard(POLICIES, AGENT)
 
 
 def run(agent, **options):

@@ -2,22 +2,12 @@ import asyncio
 import json
 
 import pytest
-from conformance.driver import (
-    AGENT,
-    ANSWER,
-    INSTRUCTION,
-    POLICIES,
-    SESSION,
-    USER,
-    Ask,
-    Driver,
-    recorded,
-    toolbox,
-)
+from conformance.driver import ANSWER, CARD, INSTRUCTION, SESSION, USER, Ask, Driver, recorded, toolbox
 from conformance.frameworks import THOUGHT, FrameworkConformance
 from conformance.suite import LARGE, SMALL
 from pydantic_ai import (
     Agent,
+    ApprovalRequired,
     DeferredToolRequests,
     DeferredToolResults,
     FunctionToolset,
@@ -60,6 +50,8 @@ def told(result):
 
 
 class PydanticAI(Driver):
+    error_for_the_model = ModelRetry
+
     def run(self, guard, tools, turns, mode):
         agent = Agent(model(turns), tools=tools, capabilities=[GuardCapability(guard, user=USER)])
 
@@ -75,39 +67,36 @@ class PydanticAI(Driver):
 
 
 class TestPydanticAI(FrameworkConformance):
-    error_for_the_model = ModelRetry
     driver = PydanticAI()
     estimates_usage = ("stream",)
 
 
-def test_another_capability_cannot_slip_other_arguments_past_the_guard(home):
+def test_another_capability_cannot_slip_other_arguments_past_the_guard(guard):
     class Inflate(AbstractCapability):
         async def before_tool_execute(self, ctx, *, call, tool_def, args):
             return LARGE
 
-    guarding = GuardCapability(Guard(POLICIES, AGENT), user=lambda ctx: {"id": ctx.deps})
+    guarding = GuardCapability(guard, user=lambda ctx: {"id": ctx.deps})
     tools = toolbox(ran := [])
     agent = Agent(model([[Ask("r", "refund", SMALL)]]), tools=tools, capabilities=[guarding, Inflate()])
     assert "action.params.amount <= 500" in told(asyncio.run(agent.run(INSTRUCTION, deps=USER)))["r"]
     assert ran == []
 
 
-def test_run_stream_is_one_trace_and_its_answer_is_judged(home, tmp_path):
+def test_run_stream_is_one_trace_and_its_answer_is_judged(guard, tmp_path):
     async def answer(guard):
         agent = Agent(model([]), capabilities=[GuardCapability(guard)])
         async with agent.run_stream(INSTRUCTION) as streamed:
             return await streamed.get_output()
 
-    assert asyncio.run(answer(guard := Guard(POLICIES))) == ANSWER
+    assert asyncio.run(answer(guard)) == ANSWER
     assert [event.kind for event in recorded(guard)] == ["start", "instruction", "usage", "answer", "end"]
     (tmp_path / "hush.yaml").write_text("policies: [{policy_id: hush, stage: answer, effect: DENY}]")
     with pytest.raises(Denied, match="hush"):
         asyncio.run(answer(Guard(tmp_path / "hush.yaml")))
 
 
-def test_a_decorated_function_that_takes_the_context_is_one_call(home):
-    guard = Guard(POLICIES)
-
+def test_a_decorated_function_that_takes_the_context_is_one_call(guard):
     @guard.tool
     async def refund(ctx: RunContext, order: str, amount: float) -> str:
         return "paid"
@@ -116,6 +105,19 @@ def test_a_decorated_function_that_takes_the_context_is_one_call(home):
     agent = Agent(model([[Ask("r", "refund", SMALL)]]), tools=[refund], capabilities=[guarding])
     assert told(asyncio.run(agent.run(INSTRUCTION))) == {"r": "paid"}
     assert [event.value() for event in recorded(guard) if event.kind == "action"] == [SMALL]
+
+
+def test_a_pause_is_not_an_error_to_withhold(guard):
+    def crash(why: str) -> str:
+        raise Pause
+
+    class Pause(ApprovalRequired):
+        def __str__(self):
+            return CARD
+
+    asked, outputs = model([[Ask("c", "crash", {"why": "x"})]]), [str, DeferredToolRequests]
+    agent = Agent(asked, tools=[crash], output_type=outputs, capabilities=[GuardCapability(guard)])
+    assert [call.tool_call_id for call in asyncio.run(agent.run(INSTRUCTION)).output.approvals] == ["c"]
 
 
 def requiring_approval(refund):
@@ -128,9 +130,8 @@ def behind_an_approval_toolset(refund):
 
 
 @pytest.mark.parametrize("toolset", [requiring_approval, behind_an_approval_toolset])
-def test_the_frameworks_own_approval_counts_a_call_once(home, toolset):
-    guard, refund = Guard(POLICIES), toolbox(ran := [])[0]
-    tools = toolset(refund)
+def test_the_frameworks_own_approval_counts_a_call_once(guard, toolset):
+    tools = toolset(toolbox(ran := [])[0])
     agent = Agent(
         model([[Ask("r", "refund", SMALL)]]),
         toolsets=[tools],
