@@ -8,6 +8,7 @@ checks offsets itself and does not depend on it.
 
 import asyncio
 import dataclasses
+import gc
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from execproof.schemas.topics import worker_group
 Place = tuple[str, int]  # a topic and a partition
 FETCH_WAIT_MS = 50
 COMMIT_SECONDS = 5
+YOUNG_OBJECTS = 100_000  # between collections; a batch makes many that live as long as it, and no cycles
 
 
 class Receiver(Protocol):
@@ -122,6 +124,8 @@ class FaustDriver:
         """Until `stop`, or until Faust gives up; then its reason is returned."""
         try:
             await self.app.start()
+            gc.freeze()  # or each full collection would walk all that was imported
+            gc.set_threshold(YOUNG_OBJECTS)
             await self.app.wait_until_stopped()
         except Exception as error:
             return error
