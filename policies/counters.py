@@ -1,10 +1,10 @@
 """A counter's definition, and what one step asks of it."""
 
-from datetime import datetime
+from collections.abc import Callable
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -35,6 +35,8 @@ class Counter:
         self.name, self.window = form.name, form.window
         self.rolling = duration_of(form.window)
         self.keep = 3 * DAY if form.window == "day" else self.rolling + KEEP_IDLE
+        self.only_successes = form.count == "successes"
+        self._amount, self._labels = _exact_reader(add), [_exact_reader(part) for part in per]
         self.enforced = False  # whether a policy that can block reads it
 
     def series(self, scope: Scope) -> tuple[str, ...]:
@@ -52,14 +54,14 @@ class Counter:
             raise Unknown(f"the counter {self.name} needs the time of the call")
         else:
             period = "" if self.rolling else _date(step.now // (60 * SECOND), self.form.timezone)
-        labels = [period]
-        for part in self.per:
-            value = _exact_value(part, scope)
-            labels.append(value if value and type(value) is str else self._label(value))
-        return tuple(labels)
+        labels: tuple[str, ...] = (period,)
+        for read in self._labels:
+            value = read(scope)
+            labels += (value if value and type(value) is str else self._label(value),)
+        return labels
 
     def amount(self, scope: Scope) -> Decimal:
-        value = _exact_value(self.add, scope)
+        value = self._amount(scope)
         if type(value) in (int, float) and 0 < value < _SHORTER_THAN_A_CARD:
             return Decimal(repr(value))
         if is_number(value):
@@ -118,19 +120,28 @@ def _fits(amount: Decimal) -> bool:
     return amount.adjusted() > -330 and len(str(amount)) < 100
 
 
-def _exact_value(expression: Expression, scope: Scope) -> Any:
+def _exact_reader(expression: Expression) -> Callable[[Scope], Any]:
     """A lone field or whole number needs no trip through CEL, which has only doubles."""
     code, fields = expression.code, expression.fields
     if fields and code == fields[0].variable and fields[0].use == "value":
-        return fields[0].raw(scope)
+        return fields[0].raw
     if code.isdigit():
-        return int(code)
-    value = expression.evaluate(scope)
-    if isinstance(value, Doubt):
-        raise value
-    return value
+        return lambda _: int(code)
+
+    def evaluate(scope: Scope) -> Any:
+        value = expression.evaluate(scope)
+        if isinstance(value, Doubt):
+            raise value
+        return value
+
+    return evaluate
 
 
 @lru_cache(maxsize=64)
 def _date(minute: int, timezone: str) -> str:
-    return datetime.fromtimestamp(minute * 60, ZoneInfo(timezone)).date().isoformat()
+    zone: tzinfo = UTC
+    if timezone != "UTC":
+        from zoneinfo import ZoneInfo  # slow to import
+
+        zone = ZoneInfo(timezone)
+    return datetime.fromtimestamp(minute * 60, zone).date().isoformat()

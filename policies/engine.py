@@ -9,12 +9,20 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from execproof.policies.counters import Demand
-from execproof.policies.judging import STORE_DOWN, Judgement, describe, judge, obstacle_to_counting
-from execproof.policies.ledger import MAX_RACES, Held, Ledger, fact_key, give_back, spans_to_note
+from execproof.policies.judging import CLEAR, STORE_DOWN, Judgement, describe, judge, obstacle_to_counting
+from execproof.policies.ledger import (
+    MAX_RACES,
+    TOO_BUSY,
+    Held,
+    Ledger,
+    give_back,
+    has_happened,
+    spans_to_note,
+)
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
-from execproof.policies.state.base import State
+from execproof.policies.state.base import Replaced, State
 from execproof.policies.step import ACTION_STAGE, BY_STORE, BY_WRITER, NO, UNANSWERED, Count, Record, Step
 from execproof.policies.values import Doubt, Unknown, is_sensitive
 from execproof.schemas.errors import InputError, Unavailable
@@ -62,7 +70,7 @@ class LiveScope(Scope):
         if span == "session" and not step.session:
             return UNANSWERED
         try:
-            return BY_STORE if state.read(fact_key(state, step, fact, span, tool)).total else NO
+            return BY_STORE if has_happened(state, step, fact, span, tool) else NO
         except Unavailable as error:
             log.warning("%s", error)
             return UNANSWERED
@@ -95,6 +103,7 @@ class Engine:
         # Whether `decide`, `finished` and `undo` may wait on a network.
         self.remote = self.opa is not None or (state.remote and (self._history or bool(policies.counters)))
         self._plain = Decision(ALLOW, False, Record(policies.digest, rules=policies.rules))
+        self._plain_on_params = msgspec.structs.replace(self._plain, reads_params=not policies.shadow)
 
     @classmethod
     def live(cls, policies: PolicySet, state: State, settings: Settings) -> "Engine":
@@ -113,11 +122,18 @@ class Engine:
         return stage in self.stages and self.policies.plan(stage, tool).applies
 
     def decide(
-        self, step: Step, action_id: str = "", enforce: bool = True, approved: bool = False
+        self,
+        step: Step,
+        action_id: str = "",
+        enforce: bool = True,
+        approved: bool = False,
+        new_id: bool = False,
     ) -> Decision:
         """Judge the step and, unless it is blocked, count it under `action_id`, which is unique to it.
 
         Without `enforce` the step has already happened: it is judged and counted but never blocked.
+        With `new_id` the caller has just made the id, so the store is not searched for an earlier count.
+        Many steps may get the same Decision: do not change it.
         """
         policies = self.policies
         plan = policies.plan(step.stage, step.tool)
@@ -125,12 +141,15 @@ class Engine:
             spans_to_note(policies, step, "attempted") if self._history and step.stage == ACTION_STAGE else ()
         )
         if plan.counters or spans:
-            decision = self._decide_and_count(plan, step, spans, action_id, enforce, approved)
+            decision = self._decide_and_count(plan, step, spans, action_id, enforce, approved, new_id)
         elif plan.permits and not (plan.inline or plan.audited_sessions or approved):
             return self._plain
         else:
             scope = self._scope(step, plan)
-            decision = self._decision(judge(policies, plan, scope, None, approved), scope, enforce, approved)
+            judgement = judge(policies, plan, scope, None, approved)
+            if judgement is CLEAR and not (approved or scope.facts or scope.answers or scope.unfit):
+                return self._plain_on_params if enforce and plan.reads_params else self._plain
+            decision = self._decision(judgement, scope, enforce, approved)
         decision.reads_params = enforce and (approved or (plan.reads_params and not policies.shadow))
         return decision
 
@@ -150,10 +169,11 @@ class Engine:
         elif self._history and (spans := spans_to_note(self.policies, step, "succeeded")):
             try:
                 for _ in range(MAX_RACES):
-                    ledger = Ledger(self.state, step, decision.action_id or "done")
-                    ledger.note("succeeded", spans)
-                    if ledger.commit():
-                        break
+                    with suppress(Replaced):
+                        ledger = Ledger(self.state, step)
+                        ledger.note("succeeded", spans)
+                        if ledger.commit(decision.action_id or "done"):
+                            break
             except Unavailable as error:
                 log.warning("a success is missing from the shared history: %s", error)
         return record
@@ -177,33 +197,42 @@ class Engine:
         return scope
 
     def _decide_and_count(
-        self, plan: Plan, step: Step, spans: Sequence[str], action_id: str, enforce: bool, approved: bool
+        self,
+        plan: Plan,
+        step: Step,
+        spans: Sequence[str],
+        action_id: str,
+        enforce: bool,
+        approved: bool,
+        new_id: bool,
     ) -> Decision:
         if not action_id and any(counted is not False for _, counted in plan.counters):
             raise ValueError("a step that is counted needs an id")
-        policies = self.policies
-        try:
-            for race in range(MAX_RACES):
-                scope = self._scope(step, plan)
-                demands = [Demand.of(counter, counted, scope) for counter, counted in plan.counters]
-                ledger = Ledger(self.state, step, action_id or "call")
-                for demand in demands:
-                    ledger.read(policies.name, demand, scope, not (race or policies.uses_opa))
+        policies, action_id, races = self.policies, action_id or "call", 0
+        while True:
+            scope, ledger, demands = self._scope(step, plan), Ledger(self.state, step), []
+            for counter, counted in plan.counters:
+                demands.append(Demand.of(counter, counted, scope))
+            try:
+                if races == MAX_RACES:
+                    raise Unavailable(TOO_BUSY)
+                for demand in demands:  # a commit whose answer was lost looks like a lost race
+                    ledger.read(policies.name, demand, scope, "" if new_id and not races else action_id)
                 judgement = judge(policies, plan, scope, obstacle_to_counting(demands), approved)
                 if enforce and judgement.deciders:
-                    if ledger.guessed:
-                        continue
-                    return self._decision(judgement, scope, enforce, approved, ledger.counts)
-                ledger.note("attempted", spans)
-                if ledger.commit():
+                    return self._decision(judgement, scope, enforce, approved, ledger.readings())
+                if spans:
+                    ledger.note("attempted", spans)
+                if ledger.commit(action_id):
                     decision = self._decision(judgement, scope, enforce, approved, ledger.counts)
-                    decision.action_id, decision.held = action_id or "call", ledger.held
+                    decision.action_id, decision.held = action_id, ledger.held
                     return decision
-            raise Unavailable("the state store is too busy")
-        except Unavailable as error:
-            log.warning("%s", error)
+            except Unavailable as error:
+                log.warning("%s", error)
+                if not isinstance(error, Replaced):
+                    break
+            races += 1
         scope = self._scope(step, plan)
-        demands = [Demand.of(counter, counted, scope) for counter, counted in plan.counters]
         scope.totals = {counter.name: Doubt(STORE_DOWN) for counter, _ in plan.counters}
         needs_history = bool(spans) and policies.history_enforced
         obstacle = Doubt(STORE_DOWN) if needs_history else obstacle_to_counting(demands, store_down=True)

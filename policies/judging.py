@@ -1,6 +1,7 @@
 """From a plan and a scope to a verdict. The Guard, the worker and the verifier all come here."""
 
 from collections.abc import Sequence
+from typing import Final
 
 import msgspec
 
@@ -22,6 +23,9 @@ class Judgement(msgspec.Struct, gc=False):
     deciders: tuple[str, ...] = ()  # the fired policies that a DENY or REQUIRE_APPROVAL rests on
     also_met: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
+
+
+CLEAR: Final = Judgement(ALLOW, {})  # nothing fired, and there is nothing more to record
 
 
 def evaluate(entries: Sequence[Entry], scope: Scope) -> tuple[dict[str, str], list[str]]:
@@ -54,7 +58,7 @@ def judge(
         entries = plan.unjoined
     permitted = bool(plan.permits) or plan.stage != ACTION_STAGE
     if not entries and permitted and obstacle is None:
-        return Judgement(ALLOW, {})
+        return CLEAR
 
     hits, unknown = evaluate(entries, scope)
     for name in unknown:

@@ -11,13 +11,13 @@ import msgspec
 from execproof.policies.counters import KEEP_IDLE, Counter, Demand
 from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
-from execproof.policies.state.base import Change, Reading, State
+from execproof.policies.state.base import Change, Replaced, State, read_entry, without
 from execproof.policies.step import Count, Step, user_id_of
-from execproof.policies.values import Doubt
+from execproof.policies.values import EXACT, Doubt
 from execproof.schemas.errors import Unavailable
 
 MAX_RACES = 1000  # each lost race means that another call went through
-_ONE = Decimal(1)
+TOO_BUSY = "the state store is too busy"
 
 
 class Held(msgspec.Struct, frozen=True, gc=False):
@@ -32,103 +32,109 @@ def counter_key(state: State, set_name: str, counter: Counter, series: tuple[str
     return state.key("counter", set_name, counter.name, counter.window, *series)
 
 
-def fact_key(state: State, step: Step, fact: str, span: str, tool: str) -> str:
+def _fact_key(state: State, step: Step, fact: str, span: str, tool: str) -> str:
     return state.key(fact, span, (step.session or "") if span == "session" else step.trace_id, tool)
+
+
+def has_happened(state: State, step: Step, fact: str, span: str, tool: str) -> bool:
+    try:
+        stored = state.read(_fact_key(state, step, fact, span, tool))
+    except Replaced:
+        stored = state.read(_fact_key(state, step, fact, span, tool))
+    return stored.total != "0"
 
 
 def spans_to_note(policies: PolicySet, step: Step, fact: str) -> list[str]:
     """Where other writers may look for this call."""
     spans = ["session"] if policies.session_history and step.session else []
     watched = policies.trace_history
-    if watched and ((fact, step.tool) in watched or (fact, None) in watched):
+    if (fact, step.tool) in watched or (fact, None) in watched:
         spans.append("trace")
     return spans
 
 
-class Ledger:
-    def __init__(self, state: State, step: Step, action_id: str) -> None:
-        self._state, self._step, self._action_id = state, step, action_id
-        self._changes: list[Change] = []
-        self._added: list[tuple[Count, Decimal]] = []
-        self._writes = False
-        self.guessed = False  # then the totals are known to be right only once `commit` succeeds
-        self.counts: list[Count] = []
-        self.held: list[Held] = []
+class Ledger(msgspec.Struct, gc=False):
+    """One try at counting a step."""
 
-    def read(self, set_name: str, demand: Demand, scope: Scope, may_guess: bool) -> None:
-        """Put the counter's total in the scope, and prepare the step's addition."""
-        counter, series, state, now = demand.counter, demand.series, self._state, self._step.now or 0
+    state: State
+    step: Step
+    counts: list[Count] = []  # as they are recorded if the step goes ahead
+    held: list[Held] = []
+    changes: list[Change] = []
+    writes: bool = False
+
+    def read(self, set_name: str, demand: Demand, scope: Scope, action_id: str) -> None:
+        """Put the counter's total in the scope, and prepare the step's addition.
+
+        `action_id` is empty if the step cannot have been counted before.
+        """
+        counter, series, amount, now = demand.counter, demand.series, demand.amount, self.step.now or 0
+        name = counter.name
         if isinstance(series, Doubt):
-            scope.totals[counter.name] = series
+            scope.totals[name] = series
             return
-        key = counter_key(state, set_name, counter, series)
+        key = counter_key(self.state, set_name, counter, series)
         since = now - counter.rolling if counter.rolling else None
-        amount = demand.amount if isinstance(demand.amount, Decimal) else None
-        if may_guess and amount is not None and since is None and (stored := state.guess(key)):
-            self.guessed = True
-        else:
-            stored = state.read(key, "" if amount is None else self._action_id, since)
-        seen = stored
-        if stored.earlier is not None:  # the same action again: it reads what it first read
-            if stored.earlier.amount != amount:
+        stored = self.state.read(key, action_id if type(amount) is Decimal else "", since)
+        ordinal, before = stored.ordinal, stored.total
+        change = Change(key, ordinal, before, "", "", now + counter.keep, since)
+        self.changes.append(change)
+        if stored.earlier:  # the same action again: it reads what it first read
+            ordinal, before, first_amount = read_entry(stored.earlier)
+            ordinal -= 1
+            if first_amount != amount:
                 raise Unavailable("this action's id was already counted with another amount")
-            seen = Reading(stored.earlier.ordinal - 1, stored.earlier.before)
-        scope.totals[counter.name] = seen.total
-        count = Count(counter.name, key, seen.ordinal, str(seen.total))
-        self.counts.append(count)
-        change = Change(key, stored)
-        self._changes.append(change)
-        if amount is None:
+        total = scope.totals[name] = Decimal(before)
+        if type(amount) is not Decimal:
+            self.counts.append(Count(name, key, ordinal, before))
             return
-        self._added.append((count, amount))
-        self.held.append(Held(counter.name, key, counter.form.count == "successes"))
-        if stored.earlier is None:
-            change.amount, change.expires, change.since = amount, now + counter.keep, since
-            change.owner = self._owner(counter, series[1:])
-            self._writes = True
+        added = str(amount)
+        self.counts.append(Count(name, key, ordinal + 1, before, added))
+        self.held.append(Held(name, key, counter.only_successes))
+        if not stored.earlier:
+            change.total, change.entry = str(EXACT.add(total, amount)), f"{ordinal + 1} {before} {added}"
+            self.writes = True
+            if not stored.filed:
+                change.owner = self._owner(counter, series[1:])
 
     def note(self, fact: str, spans: Sequence[str]) -> None:
+        state, step = self.state, self.step
         for span in spans:
-            key = fact_key(self._state, self._step, fact, span, self._step.tool)
-            stored = self._state.read(key)
-            if not stored.total:
-                owner = self._state.owner(user_id_of(self._step.context))
-                self._changes.append(Change(key, stored, _ONE, owner, (self._step.now or 0) + KEEP_IDLE))
+            key = _fact_key(state, step, fact, span, step.tool)
+            stored = state.read(key)
+            if stored.total == "0":
+                entry, expires = f"{stored.ordinal + 1} 0 1", (step.now or 0) + KEEP_IDLE
+                owner = state.owner(user_id_of(step.context))
+                self.changes.append(Change(key, stored.ordinal, "0", "1", entry, expires, None, owner))
                 self.held.append(Held("", key))
-                self._writes = True
+                self.writes = True
 
-    def commit(self) -> bool:
+    def commit(self, action_id: str) -> bool:
         """False if another call changed a total first."""
-        if self._writes and not self._state.commit(self._changes, self._action_id, self._step.now or 0):
-            return False
-        for count, amount in self._added:
-            count.ordinal, count.add = count.ordinal + 1, str(amount)
-        return True
+        return not self.writes or self.state.commit(self.changes, action_id, self.step.now or 0)
+
+    def readings(self) -> list[Count]:
+        """The counts as they are recorded if the step is blocked."""
+        return [Count(c.name, c.key, c.ordinal - (c.add is not None), c.total) for c in self.counts]
 
     def _owner(self, counter: Counter, labels: Sequence[str]) -> str:
         """A total is erased with a user only if it is that user's alone: a team's total stays."""
-        user_id = user_id_of(self._step.context)
+        user_id = user_id_of(self.step.context)
         if not user_id:
             return ""
-        user = self._step.context["user"]
+        user = self.step.context["user"]
         personal = user_id in labels or user.get("email") in labels or user.get("phone") in labels
-        return self._state.owner(user_id) if personal or counter.window in ("trace", "session") else ""
+        return self.state.owner(user_id) if personal or counter.window in ("trace", "session") else ""
 
 
 def give_back(state: State, held: Held, action_id: str, now: int) -> Count | None:
     """Take an action's addition out of its total, once."""
     for _ in range(MAX_RACES):
         stored = state.read(held.key, action_id)
-        if stored.earlier is None:
+        if not stored.earlier:
             return None
-        amount = stored.earlier.amount.copy_negate()
-        if state.commit([Change(held.key, stored, amount)], action_id, now):
-            return Count(
-                held.name,
-                held.key,
-                stored.ordinal + 1,
-                str(stored.total),
-                str(amount),
-                stored.earlier.ordinal,
-            )
-    raise Unavailable("the state store is too busy")
+        change = Change(held.key, stored.ordinal, stored.total, without(stored.total, [stored.earlier]))
+        if state.commit([change], action_id, now):
+            ordinal, _, amount = read_entry(stored.earlier)
+            return Count(held.name, held.key, stored.ordinal + 1, stored.total, f"-{amount}", ordinal)
+    raise Unavailable(TOO_BUSY)

@@ -12,7 +12,7 @@ from execproof.policies.ledger import counter_key
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
-from execproof.policies.state.base import Change, Reading
+from execproof.policies.state.base import Change
 from execproof.policies.state.memory import MemoryState
 from execproof.policies.step import ACTION_STAGE, Count, Step
 from execproof.policies.values import UNKNOWN, Doubt, Unknown
@@ -79,9 +79,11 @@ class Rehearsal(Engine):
         """Make a counter stand at `total` for this step. Raises Doubt if the step has no key for it."""
         counter, now = self.policies.counters[name], step.now or 0
         key = counter_key(self.state, self.policies.name, counter, counter.series(Scope(step)))
-        emptied = Reading(self.state.read(key).ordinal)
-        # In a rolling window, every earlier addition lapses.
-        change = Change(key, emptied, total.copy_abs(), since=MAX_TIME if counter.rolling else None)
+        stored, amount = self.state.read(key), str(total.copy_abs())
+        since = MAX_TIME if counter.rolling else None  # every earlier addition lapses
+        change = Change(
+            key, stored.ordinal, stored.total, amount, f"{stored.ordinal + 1} 0 {amount}", 0, since
+        )
         self.state.commit([change], next(self._ids), now)
 
     def _scope(self, step: Step, plan: Plan) -> LiveScope:

@@ -113,7 +113,8 @@ class Call:
             trace.guard.announce(engine)
         except OSError as error:
             raise self.unrecorded(error) from error
-        self._decision = decision = engine.decide(step, self.id, trace.enforce, approval_id is not None)
+        approved = approval_id is not None
+        self._decision = decision = engine.decide(step, self.id, trace.enforce, approved, new_id=not approved)
         self._detail["policy"] = decision.record
         return decision if decision.blocked and decision.verdict == REQUIRE_APPROVAL else None
 

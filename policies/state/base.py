@@ -1,4 +1,4 @@
-"""What a state store provides. Arithmetic and decisions stay out of the stores.
+"""What a state store provides. Totals are decimal text, and decisions stay out of the stores.
 
 A counter is changed optimistically: read it, decide, then commit on condition that its ordinal has
 not moved. Every method raises Unavailable when the store cannot be reached.
@@ -12,9 +12,8 @@ from hashlib import blake2b
 
 import msgspec
 
-from execproof.policies.values import EXACT, ZERO
-
-VERSION = 1
+from execproof.policies.values import EXACT
+from execproof.schemas.errors import Unavailable
 
 
 @lru_cache(maxsize=1024)
@@ -22,49 +21,40 @@ def _keyed_hash(secret: bytes, parts: tuple[str, ...]) -> str:
     return blake2b(ascii(parts).encode(), key=secret, digest_size=16).hexdigest()
 
 
-class Addition(msgspec.Struct, gc=False):
-    ordinal: int
-    before: Decimal
-    amount: Decimal
-
-
-class Reading(msgspec.Struct, gc=False):
+class Reading(msgspec.Struct, frozen=True, gc=False):
     ordinal: int = 0  # of the latest change
-    total: Decimal = ZERO
-    earlier: Addition | None = None  # what this same action has already added
-
-    @classmethod
-    def parse(cls, ordinal: int, total: str, earlier: str | None, lapsed: Iterable[str]) -> "Reading":
-        """From stored text; `lapsed` are the additions that have left a rolling window."""
-        remaining = Decimal(total)
-        for entry in lapsed:
-            remaining = EXACT.subtract(remaining, _addition(entry).amount)
-        return cls(ordinal, remaining, _addition(earlier) if earlier else None)
+    total: str = "0"
+    earlier: str = ""  # the entry of what this same action has already added
+    filed: bool = False  # whether the store has no more need to hear who owns the total
 
 
-def _addition(entry: str) -> Addition:
-    ordinal, before, amount = entry.split()
-    return Addition(int(ordinal), Decimal(before), Decimal(amount))
-
-
-class Change(msgspec.Struct, gc=False):
-    """With no amount, only the condition that the key is still as it was read."""
+class Change(msgspec.Struct, array_like=True, gc=False):
+    """With no total, only the condition that the key is still as it was read."""
 
     key: str
-    read: Reading
-    amount: Decimal | None = None  # negative gives this action's addition back
-    owner: str = ""  # the user whose erasure removes the key
+    ordinal: int  # as read
+    before: str  # the total as read, since a key that was erased and used again repeats its ordinals
+    total: str = ""
+    entry: str = ""  # the addition, as "ordinal before amount"; empty gives this action's addition back
     expires: int = 0
     since: int | None = None  # in a rolling window, additions at or before this time have lapsed
+    owner: str = ""  # the user whose erasure removes the key
 
-    def total(self) -> str:
-        return str(EXACT.add(self.read.total, self.amount or ZERO))
 
-    def entry(self) -> str:
-        """The addition as it is stored; empty if one is given back."""
-        if self.amount is None or self.amount.is_signed():
-            return ""
-        return f"{self.read.ordinal + 1} {self.read.total!s} {self.amount!s}"
+def read_entry(entry: str) -> tuple[int, str, Decimal]:
+    """An addition's ordinal, the total before it, and its amount."""
+    ordinal, before, amount = entry.split()
+    return int(ordinal), before, Decimal(amount)
+
+
+def without(total: str, entries: Iterable[str]) -> str:
+    for entry in entries:
+        total = str(EXACT.subtract(Decimal(total), read_entry(entry)[2]))
+    return total
+
+
+class Replaced(Unavailable):
+    """The store was emptied, so keys must be made again from its new secret."""
 
 
 class State(ABC):
@@ -82,11 +72,8 @@ class State(ABC):
         return self.key("user", user_id) if user_id else ""
 
     @abstractmethod
-    def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading: ...
-
-    def guess(self, key: str) -> Reading | None:
-        """What `read` probably gives, for a key that will be added to: `commit` fails if it was wrong."""
-        return None
+    def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
+        """With `since`, the total leaves out what was added at or before that time."""
 
     @abstractmethod
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:

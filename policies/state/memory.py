@@ -2,31 +2,15 @@
 
 import os
 import threading
-from bisect import insort
-from collections import deque
 from collections.abc import Sequence
 
 from execproof.policies.state.base import Change, Reading, State
-
-
-class _Series:
-    def __init__(self, owner: str) -> None:
-        self.owner, self.ordinal, self.total = owner, 0, "0"
-        self.entries: dict[str, str] = {}
-        self.times: deque[tuple[int, str]] = deque()  # of a rolling window's additions, oldest first
-
-    def lapsed(self, since: int | None) -> list[str]:
-        found = []
-        for time, action_id in self.times:
-            if since is None or time > since:
-                break
-            found.append(action_id)
-        return found
+from execproof.policies.state.series import Series
 
 
 class MemoryState(State):
     def __init__(self) -> None:
-        self._series: dict[str, _Series] = {}
+        self._series: dict[str, Series] = {}
         self._approvals: dict[str, tuple[bytes, str]] = {}
         self._lock = threading.Lock()
         self._secret = os.urandom(32)
@@ -36,35 +20,16 @@ class MemoryState(State):
 
     def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
         with self._lock:
-            series = self._series.get(key)
-            if series is None:
-                return Reading()
-            lapsed = [series.entries[name] for name in series.lapsed(since)]
-            return Reading.parse(series.ordinal, series.total, series.entries.get(action_id), lapsed)
+            return (self._series.get(key) or Series()).read(action_id, since)
 
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:
         with self._lock:
+            if not all((self._series.get(change.key) or Series()).admits(change) for change in changes):
+                return False
             for change in changes:
-                stored = self._series.get(change.key)
-                if (stored.ordinal if stored else 0) != change.read.ordinal:
-                    return False
-            for change in changes:
-                if change.amount is not None:
-                    self._apply(change, action_id, now)
+                if change.total:
+                    self._series.setdefault(change.key, Series()).apply(change, action_id, now)
             return True
-
-    def _apply(self, change: Change, action_id: str, now: int) -> None:
-        series = self._series.get(change.key) or self._series.setdefault(change.key, _Series(change.owner))
-        series.ordinal, series.total = series.ordinal + 1, change.total()
-        for _ in series.lapsed(change.since):
-            del series.entries[series.times.popleft()[1]]
-        if entry := change.entry():
-            series.entries[action_id] = entry
-            if change.since is not None:
-                insort(series.times, (now, action_id))
-        else:
-            del series.entries[action_id]
-            series.times = deque(item for item in series.times if item[1] != action_id)
 
     def approval(self, approval_id: str) -> bytes | None:
         return self._approvals.get(approval_id, (None, ""))[0]

@@ -9,16 +9,16 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from execproof.policies.state.base import VERSION, Change, Reading, State
+from execproof.policies.state.base import Change, Reading, Replaced, State, without
 from execproof.schemas.errors import InputError, Unavailable
 
+VERSION = 1
 TIMEOUT_SECONDS = 2
 
 # KEYS: the counter's hash, its times, and the store's identity.
 # ARGV: the action's field, the start of a rolling window, and the identity that the key was made with.
 _READ = """
-local identity = redis.call('GET', KEYS[3])
-if not identity then redis.call('SET', KEYS[3], ARGV[3]) elseif identity ~= ARGV[3] then return false end
+if redis.call('GET', KEYS[3]) ~= ARGV[3] then return false end
 local found = redis.call('HMGET', KEYS[1], 'ordinal', 'total', ARGV[1])
 if ARGV[2] ~= '' then
   for _, action in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', ARGV[2])) do
@@ -27,15 +27,19 @@ if ARGV[2] ~= '' then
 end
 return found
 """
-# Each change has three KEYS (hash, times, owner's set) and five ARGV, after the action and the time.
+# Each change has three KEYS (hash, times, owner's set) and six ARGV, after the action and the time.
+# The store's identity comes last in both.
 _COMMIT = """#!lua
-local action, now = ARGV[1], ARGV[2]
-for i = 0, #KEYS / 3 - 1 do
-  if (redis.call('HGET', KEYS[3 * i + 1], 'ordinal') or '0') ~= ARGV[5 * i + 3] then return 0 end
+local action, now, last = ARGV[1], ARGV[2], (#KEYS - 1) / 3 - 1
+if redis.call('GET', KEYS[#KEYS]) ~= ARGV[#ARGV] then return 0 end
+for i = 0, last do
+  local ordinal, before, _, _, since = unpack(ARGV, 6 * i + 3, 6 * i + 7)
+  local found = redis.call('HMGET', KEYS[3 * i + 1], 'ordinal', 'total')
+  if (found[1] or '0') ~= ordinal or (since == '' and (found[2] or '0') ~= before) then return 0 end
 end
-for i = 0, #KEYS / 3 - 1 do
+for i = 0, last do
   local hash, times, owner = unpack(KEYS, 3 * i + 1, 3 * i + 3)
-  local total, entry, since, keep = unpack(ARGV, 5 * i + 4, 5 * i + 7)
+  local total, entry, since, keep = unpack(ARGV, 6 * i + 5, 6 * i + 8)
   if total ~= '' then
     redis.call('HINCRBY', hash, 'ordinal', 1)
     redis.call('HSET', hash, 'total', total)
@@ -91,8 +95,7 @@ class RedisState(State):
         except ValueError:
             raise InputError("the state setting is not a valid Redis address: redis://host:6379/0") from None
         self._prefix = f"{prefix}:"
-        self._identity = f"{VERSION}:{os.urandom(32).hex()}".encode()
-        self._identity_key, self._secret = f"{prefix}:identity", b""
+        self._identity_key, self._identity, self._secret = f"{prefix}:identity", b"", b""
         self._read, self._commit, self._swap = map(self._client.register_script, (_READ, _COMMIT, _SWAP))
 
     @contextmanager
@@ -103,16 +106,19 @@ class RedisState(State):
             raise Unavailable(f"the state store cannot be used: {error}") from None
 
     def secret(self) -> bytes:
-        if not self._secret:
+        """An emptied server gets a new one: under the old keys, its totals would contradict the evidence."""
+        if not (secret := self._secret):
+            offered = f"{VERSION}:{os.urandom(32).hex()}".encode()
             with self._reaching():
-                stored = self._client.set(self._identity_key, self._identity, nx=True, get=True)
-            version, _, secret = (stored or self._identity).decode().partition(":")
+                identity = self._client.set(self._identity_key, offered, nx=True, get=True) or offered
+            version, _, text = identity.decode().partition(":")
             if version != str(VERSION):
                 raise Unavailable(
                     f"the state store has format version {version}; this release reads {VERSION}"
                 )
-            self._identity, self._secret = stored or self._identity, bytes.fromhex(secret)
-        return self._secret
+            secret = bytes.fromhex(text)
+            self._identity, self._secret = identity, secret
+        return secret
 
     def _keys(self, key: str) -> list[str]:
         return [f"{self._prefix}counter:{key}", f"{self._prefix}counter:{key}:times"]
@@ -121,12 +127,11 @@ class RedisState(State):
         with self._reaching():
             values = [f"+{action_id}", "" if since is None else since, self._identity]
             found = self._read([*self._keys(key), self._identity_key], values)
-        if not found:  # keys made with the old secret would be a second set of totals
+        if not found:
             self._secret = b""
-            self.secret()
-            raise Unavailable("the state store was emptied and set up again by another process")
+            raise Replaced("the state store was emptied, so its totals begin again")
         ordinal, total, earlier, *lapsed = (item.decode() if item else "" for item in found)
-        return Reading.parse(int(ordinal), total, earlier, lapsed) if ordinal else Reading()
+        return Reading(int(ordinal), without(total, lapsed), earlier) if ordinal else Reading()
 
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:
         keys: list[str] = []
@@ -134,11 +139,10 @@ class RedisState(State):
         for change in changes:
             own = self._keys(change.key)
             keys += [*own, f"{self._prefix}owner:{change.owner}" if change.owner else own[0]]
-            total = "" if change.amount is None else change.total()
-            since = "" if change.since is None else change.since
-            values += [change.read.ordinal, total, change.entry(), since, (change.expires - now) // 1000]
+            since, keep = "" if change.since is None else change.since, (change.expires - now) // 1000
+            values += [change.ordinal, change.before, change.total, change.entry, since, keep]
         with self._reaching():
-            return bool(self._commit(keys, values))
+            return bool(self._commit([*keys, self._identity_key], [*values, self._identity]))
 
     def approval(self, approval_id: str) -> bytes | None:
         with self._reaching():

@@ -8,11 +8,12 @@ from decimal import Decimal
 
 import pytest
 import redis
-from policy_helpers import ALLOW_ALL, NOW, call, decide, deny_unless, engine_of
+from policy_helpers import ALLOW_ALL, NOW, Evidence, attempt, call, decide, deny_unless, engine_of, guard_of
 
 from execproof.policies.approvals import Approvals
 from execproof.policies.counters import DAY, SECOND
 from execproof.policies.state import open_state
+from execproof.policies.totals import CounterTotals
 from execproof.schemas.events import to_json
 from execproof.schemas.findings import to_micros
 from execproof.schemas.settings import load_settings
@@ -186,7 +187,7 @@ def test_expired_totals_leave_the_sqlite_file(home):
     engine = limited(state, 1)
     old, new = (decide(engine, call({"x": 1}, now=NOW - age)).record.counters[0].key for age in (5 * DAY, 0))
     assert all(runs(engine, 0) for _ in range(1001))
-    assert (state.read(old).total, state.read(new).total) == (0, 1)
+    assert (state.read(old).total, state.read(new).total) == ("0", "1")
 
 
 def test_an_unknown_format_denies_and_is_named(state, caplog):
@@ -207,6 +208,24 @@ def test_an_emptied_server_does_not_split_a_total(own_valkey):
     redis.Redis.from_url(own_valkey.url).flushall()
     assert runs(limited(open_state(load_settings()), 1), 1)
     assert [runs(old, 1), runs(old, 1), runs(old, 0)] == [False, False, True]
+
+
+@pytest.mark.parametrize("loss", ["file", "server", "one total"])
+def test_a_wiped_store_begins_new_totals_but_a_lost_total_does_not_add_up(request, home, loss):
+    server = None if loss == "file" else redis.Redis.from_url(request.getfixturevalue("own_valkey").url)
+    guard = guard_of(ALLOW_ALL, deny_unless("context.n < 9"), counters=[{"name": "n", "window": "day"}])
+    assert attempt(guard, "pay") == attempt(guard, "pay") == []
+    if server is None:
+        guard.state.close()
+        (home / "state" / "state.db").unlink()
+    else:
+        server.delete(*server.keys("*" if loss == "server" else "*:counter:*"))
+    assert attempt(guard, "pay") == []
+    evidence = Evidence(guard).read()
+    totals = CounterTotals(evidence.sets.get)
+    for event in (event for trace in evidence.traces.values() for event in trace):
+        totals.add(event, event.position)
+    assert (len(list(totals.discrepancies())), totals.checked) == (loss == "one total", 3)
 
 
 def test_a_store_that_is_down_blocks_nothing_for_a_shadow_policy(own_valkey):
