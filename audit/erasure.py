@@ -12,8 +12,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from filelock import Timeout
-
 from execproof.audit import pages
 from execproof.policies.state import open_state
 from execproof.producers.importers.span_inbox import erase_spans
@@ -142,10 +140,7 @@ def finish_erasures(store: Store) -> None:
     for prompt in (store.settings.home / "hooks").glob("*.prompt"):  # a Claude Code session's latest
         if prompt.stem in erased:
             prompt.unlink(missing_ok=True)
-    try:
-        _spool(store.settings).scrub()
-    except Timeout:
-        raise Unavailable("another process is holding the spool; run: execproof erase --resume") from None
+    _spool(store.settings).scrub()
     _wait_for_old_parts(store)
 
 

@@ -5,8 +5,9 @@ The outer layer decides and records it. The inner one lets that same call throug
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
 
 from execproof.producers.call import Call, ToolOptions
 from execproof.producers.capture import capture
@@ -32,8 +33,7 @@ class _Repeat(Call):
         self.params, self._decision, self._engine, self._ended = outer.params, outer._decision, None, True
 
 
-@dataclass(slots=True)
-class Enclosing:
+class Enclosing(msgspec.Struct):
     """An adapter's call, while its tool runs."""
 
     call: Call

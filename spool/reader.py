@@ -2,14 +2,16 @@
 
 import fcntl
 import os
+import threading
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakSet
 
-from filelock import FileLock, Timeout
-
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import Event, Run
 from execproof.schemas.files import private_folder
 from execproof.schemas.findings import Rejection
@@ -18,6 +20,22 @@ from execproof.spool import frames
 from execproof.spool.chain import sign_runs
 
 BATCH_BYTES = 8 << 20
+_RETRY_SECONDS = 0.02
+
+_opening = threading.RLock()
+_locks: WeakSet[BinaryIO] = WeakSet()
+
+
+def _leave_parents_turns() -> None:
+    """A forked child would share a lock that is open, and hold it for as long as it lives."""
+    for lock in _locks:
+        lock.close()
+    _opening.release()
+
+
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_leave_parents_turns
+)
 
 
 @dataclass
@@ -46,8 +64,18 @@ class SpoolReader:
     def _segments(self) -> list[Path]:
         return sorted(self._folder.glob("*" + frames.SUFFIX))
 
-    def _turn(self, wait: float) -> FileLock:
-        return FileLock(private_folder(self._folder) / "reader.lock", timeout=wait, mode=0o600)
+    @contextmanager
+    def _turn(self, wait: float) -> Iterator[bool]:
+        """Whether it came in time. An agent takes one after each call, which `filelock` would outweigh."""
+        give_up = time.monotonic() + wait
+        path = private_folder(self._folder) / "reader.lock"
+        with _opening:
+            lock = os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "rb", 0)
+            _locks.add(lock)
+        with lock:
+            while not (taken := _try_lock(lock, fcntl.LOCK_EX)) and time.monotonic() < give_up:
+                time.sleep(_RETRY_SECONDS)
+            yield taken
 
     def backlog(self) -> int:
         """Bytes that no reader has finished with. A finished segment counts until it is removed."""
@@ -63,26 +91,21 @@ class SpoolReader:
 
     def batches(self, wait: float = 0) -> Iterator[Batch]:
         """One pass over the spool. It is empty if another reader keeps its turn for `wait` seconds."""
-        turn = self._turn(wait)
-        try:
-            turn.acquire()
-        except Timeout:
-            return
-        try:
+        with self._turn(wait) as taken:
             batch = Batch()
-            for path in self._segments():
+            for path in self._segments() if taken else ():
                 self._read(path, batch)
                 if batch.size >= BATCH_BYTES:
                     yield batch
                     batch = Batch()
             if batch._progress or batch.runs:
                 yield batch
-        finally:
-            turn.release()
 
     def scrub(self) -> None:
         """Overwrite what was already read in the segments of living writers, for an erasure."""
-        with self._turn(wait=60):
+        with self._turn(wait=60) as taken:
+            if not taken:
+                raise Unavailable("another process is holding the spool; run: execproof erase --resume")
             for path in self._segments():
                 with path.open("r+b") as file:
                     file.write(bytes(_cursor(path, file) - frames.HEADER.size))
@@ -127,12 +150,16 @@ class SpoolReader:
         return sign_runs(events, self._key, recovered=True)
 
 
-def _writer_is_gone(file: BinaryIO) -> bool:
+def _try_lock(file: BinaryIO, mode: int) -> bool:
     try:
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def _writer_is_gone(file: BinaryIO) -> bool:
+    return _try_lock(file, fcntl.LOCK_SH)
 
 
 def _cursor(path: Path, file: BinaryIO) -> int:

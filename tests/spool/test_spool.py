@@ -1,5 +1,7 @@
 import errno
+import multiprocessing
 import os
+import time
 
 import pytest
 
@@ -141,6 +143,21 @@ def test_scrub_overwrites_only_what_was_read(spool, tmp_path):
     assert b"private" not in segment(tmp_path).read_bytes()
     spool.sign()
     assert texts(drain(tmp_path)[0]) == ["pending"]
+
+
+def test_one_reader_has_the_turn_and_its_forked_child_does_not_keep_it(spool, tmp_path):
+    write(spool, Chain(b"1" * 16, "a"), "a")
+    spool.sign()
+    reading = SpoolReader(tmp_path, KEY).batches()
+    next(reading)
+    assert drain(tmp_path) == ([], [])
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    child.start()
+    try:
+        reading.close()
+        assert texts(next(SpoolReader(tmp_path, KEY).batches(wait=30)).runs) == ["a"]
+    finally:
+        child.kill()
 
 
 def test_a_newer_format_is_refused_and_kept(tmp_path):
