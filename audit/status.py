@@ -145,8 +145,8 @@ def _retention(settings: Settings) -> Iterator[Check]:
     from execproof.streams.progress import Progress
     from execproof.streams.pruner import LOOK_SECONDS
 
-    # Other lines say so if Kafka or the store is down.
-    with suppress(Unavailable), StoreAccess.shared(settings) as access, access.use() as store:
+    # Other lines say so if Kafka or the store is down or wrongly set.
+    with suppress(ExecproofError), StoreAccess.shared(settings) as access, access.use() as store:
         if note := Progress(store, Admin(settings, PATIENCE_SECONDS)).latest():
             age = round(time.time() - note.time / 1e6)
             detail = note.trouble or "only the workers delete events from Kafka, once stored"

@@ -12,9 +12,10 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ConfigResource,
 )
 
+from execproof.schemas.connection import PATIENCE_SECONDS, Connection
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import PATIENCE_SECONDS, Connection, is_mock, worker_group
+from execproof.schemas.topics import is_mock, worker_group
 
 
 def next_offsets(committed: Iterable[TopicPartition], topic_id: str) -> list[int]:

@@ -6,10 +6,12 @@ Messages about it never repeat it, because it may hold a password.
 
 import re
 import ssl
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, unquote
 
-from pydantic import BaseModel, ConfigDict, Field, FilePath, ValidationError
+import msgspec
+from msgspec import Meta
 
 from execproof.schemas.errors import InputError
 from execproof.schemas.settings import Settings
@@ -20,23 +22,22 @@ _URL = re.compile(
 )
 _SERVER = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>\d{1,5}))?")
 _USES_TLS = {"kafka": False, "plaintext": False, "kafkas": True, "ssl": True, "sasl_ssl": True}
+_MECHANISMS = ("SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN")
 _FORM = "expected host:port,... or kafkas://user:password@host:port,... with the password percent-encoded"
 
 
-class Options(BaseModel):
+class Options(msgspec.Struct, frozen=True):
     """What may follow the question mark."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-    sasl: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] = "SCRAM-SHA-512"
-    ca: FilePath | None = None
-    cert: FilePath | None = None
-    key: FilePath | None = None
-    partitions: int = Field(4, ge=1, le=1000)
-    replication: int | None = Field(None, ge=1)
-    retention_days: float = Field(7, gt=0, le=36500)
-    session_seconds: float = Field(15, ge=1, le=300)
-    max_lag_seconds: float = Field(300, ge=1, le=1e9)
+    sasl: str | None = None
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    partitions: Annotated[int, Meta(ge=1, le=1000)] = 4
+    replication: Annotated[int, Meta(ge=1)] | None = None
+    retention_days: Annotated[float, Meta(gt=0, le=36500)] = 7
+    session_seconds: Annotated[float, Meta(ge=1, le=300)] = 15
+    max_lag_seconds: Annotated[float, Meta(ge=1, le=1e9)] = 300
 
 
 class Cluster:
@@ -51,11 +52,12 @@ class Cluster:
         self.servers = [_server(text) for text in url["servers"].split(",") if text.strip()]
         self.user, self.password = unquote(url["user"] or ""), unquote(url["password"] or "")
         self.options = options = _options(url["options"] or "")
+        self.mechanism = options.sasl or _MECHANISMS[0]
         faults = {
             _FORM: not self.servers,
             "ca, cert and key need kafkas://": not self.tls and (options.ca or options.cert or options.key),
             "cert and key go together": bool(options.cert) != bool(options.key),
-            "sasl needs user:password@": not self.user and "sasl" in options.model_fields_set,
+            "sasl needs user:password@": not self.user and options.sasl,
             "sasl=PLAIN sends the password as it is, so it needs kafkas://": (
                 options.sasl == "PLAIN" and not self.tls
             ),
@@ -89,22 +91,23 @@ class Cluster:
             "client.id": "execproof",
             "allow.auto.create.topics": False,  # the broker's defaults would let seals expire
             "enable.metrics.push": False,
+            "reconnect.backoff.ms": 20,  # a new client waits half of this before it reaches a broker
             "log_level": 0,  # librdkafka writes to stderr, which belongs to the agent
         }
         if self.user:
-            config["sasl.mechanism"] = self.options.sasl
+            config["sasl.mechanism"] = self.mechanism
             config["sasl.username"], config["sasl.password"] = self.user, self.password
         if self.tls:
             files = {"ca": self.options.ca, "certificate": self.options.cert, "key": self.options.key}
             config["ssl.ca.location"] = "probe"
-            config |= {f"ssl.{name}.location": str(path) for name, path in files.items() if path}
+            config |= {f"ssl.{name}.location": path for name, path in files.items() if path}
         return config
 
     def for_aiokafka(self) -> dict[str, Any]:
         """Keyword arguments for a producer or consumer of aiokafka."""
         config: dict[str, Any] = {"bootstrap_servers": self.servers, "security_protocol": self.protocol}
         if self.user:
-            config["sasl_mechanism"] = self.options.sasl
+            config["sasl_mechanism"] = self.mechanism
             config["sasl_plain_username"], config["sasl_plain_password"] = self.user, self.password
         if self.tls:
             config["ssl_context"] = context = ssl.create_default_context(cafile=self.options.ca)
@@ -121,13 +124,29 @@ def _server(text: str) -> str:
 
 
 def _options(query: str) -> Options:
-    given = {name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)}
-    if "sasl" in given:
-        given["sasl"] = given["sasl"].upper()
+    types = {field.name: field.type for field in msgspec.structs.fields(Options)}
+    given = {name.lower(): text for name, text in parse_qsl(query, keep_blank_values=True)}
+    values = {}
+    for name, text in given.items():
+        try:
+            if name not in types:
+                raise ValueError(f"unknown option; known: {', '.join(types)}")
+            values[name] = msgspec.convert(_typed(name, text), types[name], strict=False)
+        except (ValueError, OSError) as error:
+            raise InputError(f"the kafka setting: {name}: {error}") from None
+    return Options(**values)
+
+
+def _typed(name: str, text: str) -> str | float:
+    if name == "sasl":
+        if text.upper() not in _MECHANISMS:
+            raise ValueError(f"expected one of {', '.join(_MECHANISMS)}")
+        return text.upper()
+    if name in ("ca", "cert", "key"):
+        if not Path(text).is_file():
+            raise ValueError("there is no such file")
+        return text
     try:
-        return Options.model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        unknown = f"unknown option; known: {', '.join(Options.model_fields)}"
-        cause = unknown if first["type"] == "extra_forbidden" else first["msg"]
-        raise InputError(f"the kafka setting: {first['loc'][0]}: {cause}") from None
+        return float(text)  # which also reads `.5` and `07`, unlike msgspec
+    except ValueError:
+        raise ValueError("expected a number") from None

@@ -18,18 +18,20 @@ import msgspec
 from confluent_kafka import KafkaError, Message, Producer
 
 from execproof.schemas import registry, wire
+from execproof.schemas.connection import PATIENCE_SECONDS, Connection
 from execproof.schemas.entries import Entry
 from execproof.schemas.errors import InputError
 from execproof.schemas.events import MAX_CONTENT_BYTES, POLICY, Run, to_json
 from execproof.schemas.findings import Rejection, Violation
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import MAX_RECORD_BYTES, PATIENCE_SECONDS, Connection, ensure_topics
+from execproof.schemas.topics import ensure_topics
 
 CHUNKS_HEADER = "execproof.chunks.v1"
 CHUNKS_WAIT_SECONDS = 5400  # for the record that lists them; more than the slowest send that succeeds
 DAMAGED_KEY = "damaged:"
 FILLER_KEY = "execproof.filler.v1"
+MAX_RECORD_BYTES = 1_000_000
 MAX_VALUE_BYTES = 2 * MAX_CONTENT_BYTES
 _ANY_PARTITION = -1
 
@@ -150,6 +152,7 @@ class Publisher:
                 message_timeout_ms=0,  # no record may expire while a later one goes through
                 message_max_bytes=MAX_RECORD_BYTES + 10_000,
                 partitioner="murmur2_random",  # as Java, aiokafka and Faust partition keys
+                linger_ms=1000,  # fewer, larger requests; the flush that ends each send cuts it short
                 compression_type="lz4",
                 queue_buffering_max_kbytes=32 << 10,
             )
@@ -163,7 +166,9 @@ class Publisher:
             self.answered = True
             if not exists:
                 ensure_topics(self._settings, (name,))
-                self._connection.partitions(self._producer, topic)  # replaces the cached "unknown topic"
+            # Asking again replaces a cached "unknown topic". It also makes a new producer fetch its id now:
+            # the first answer may come over a connection that it drops, and it would then wait half a second.
+            self._connection.partitions(self._producer, topic)
             self._known_topics.add(name)
         return self._producer
 

@@ -9,11 +9,12 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from execproof.schemas.admin import Admin, next_offsets
+from execproof.schemas.connection import PATIENCE_SECONDS, Connection
 from execproof.schemas.errors import InputError
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.publisher import CHUNKS_HEADER, MAX_VALUE_BYTES, Manifest
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import PATIENCE_SECONDS, Connection, worker_group
+from execproof.schemas.topics import worker_group
 
 # What a broker says in the moments after a topic is made, or after a partition has moved.
 _NEW_LEADER = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)

@@ -162,6 +162,6 @@ def _credentials(cluster: Cluster) -> Any:
             username=cluster.user,
             password=cluster.password,
             ssl_context=context,
-            mechanism=cluster.options.sasl,
+            mechanism=cluster.mechanism,
         )
     return faust.SSLCredentials(context) if context else None

@@ -6,11 +6,12 @@ from typing import Any
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
 
+from execproof.schemas.connection import PATIENCE_SECONDS, REFUSALS, Connection
 from execproof.schemas.errors import InputError
 from execproof.schemas.findings import Violation
 from execproof.schemas.kafka import Cluster
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import PATIENCE_SECONDS, Connection, ensure_topics
+from execproof.schemas.topics import ensure_topics
 from execproof.schemas.wire import decode_violation
 
 BATCH = 500
@@ -97,10 +98,9 @@ class TopicFeed:
         return batch
 
     def _note(self, error: KafkaError, partition: int) -> None:
-        refusals = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
         if error.code() == KafkaError._PARTITION_EOF:
             self._unread = (self._unread or set()) - {partition}
-        elif error.fatal() or error.code() in refusals:
+        elif error.fatal() or error.code() in REFUSALS:
             raise self._connection.unavailable(error.str())
         else:
             log.warning("%s", self._connection.unavailable(error.str()))

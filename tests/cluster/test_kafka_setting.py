@@ -22,6 +22,12 @@ def test_both_clients_get_the_same_brokers_and_protocol(setting, servers, protoc
     assert confluent["security.protocol"] == aiokafka["security_protocol"] == protocol
 
 
+def test_numbers_are_read_as_people_write_them():
+    options = Cluster("a:1?Partitions=08&retention_days=.5").options
+    assert (options.partitions, options.retention_days) == (8, 0.5)
+    assert isinstance(options.partitions, int)
+
+
 def test_a_password_is_percent_decoded_and_never_shown():
     cluster = Cluster("kafkas://me:s%40cr+t/:@a:1")
     assert cluster.for_confluent()["sasl.password"] == "s@cr+t/:"
@@ -41,10 +47,14 @@ def test_a_password_is_percent_decoded_and_never_shown():
         ("kafka://me:hunter2@a:1?sasl=PLAIN", "needs kafkas://"),
         ("kafkas://a:1?sasl=PLAIN", "needs user:password@"),
         ("kafkas://me:hunter2@a:1?partition=3", "partition: unknown option; known: .*partitions"),
-        ("kafkas://a:1?ca=/no/such/file", "ca: Path does not point to a file"),
+        ("kafkas://a:1?ca=/no/such/file", "ca: there is no such file"),
         (f"kafka://a:1?ca={__file__}", "need kafkas://"),
         (f"kafkas://a:1?cert={__file__}", "go together"),
-        ("a:1?retention_days=0", "retention_days: Input should be greater than 0"),
+        ("a:1?retention_days=0", "retention_days: Expected `float` > 0"),
+        ("a:1?retention_days=nan", "retention_days: Expected `float`"),
+        ("a:1?partitions=2.5", "partitions: Expected `int`"),
+        ("a:1?partitions=hunter2", "partitions: expected a number"),
+        ("kafka://me:p@a:1?sasl=hunter2", "sasl: expected one of SCRAM-SHA-512"),
     ],
 )
 def test_a_wrong_setting_is_named_without_its_password(setting, cause):

@@ -103,7 +103,7 @@ def test_the_manual_is_complete_and_its_examples_run(home, cli):
     served = Health(load_settings()).answer("/metrics", "127.0.0.1", "")[1].decode()
     names = {name for name in re.findall(r"# TYPE (execproof_\w+)", served) if not name.endswith("_created")}
     assert names == set(re.findall(r"`(execproof_\w+)`", operations)) - {"execproof_owner"}
-    assert all(f"`{option}`" in deployment for option in Options.model_fields)
+    assert all(f"`{option}`" in deployment for option in Options.__struct_fields__)
     assert all(f"`execproof.{topic}`" in deployment for topic in TOPICS)
     (setting,) = re.findall(r'kafka = "(.*)"', deployment)
     assert Cluster(setting).options.partitions == 12

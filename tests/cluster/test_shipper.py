@@ -51,8 +51,8 @@ def nowhere():
 
 
 def test_a_normal_exit_ships_everything(kafka):
-    agent = run_agent("note('a'); note('b')")
-    assert (agent.returncode, agent.stderr) == (0, "")
+    agent = run_agent("note('a'); guard.flush(); note('b'); print('pydantic' in sys.modules)")
+    assert (agent.returncode, agent.stdout, agent.stderr) == (0, "False\n", "")
     assert sorted(shipped(kafka)) == [("a", False), ("b", False)]
     assert not spooled(kafka)
 
