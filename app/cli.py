@@ -2,15 +2,18 @@
 
 import logging
 import os
+import signal
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
+from execproof.commands.completion import install_completion, show_completion
+from execproof.commands.options import Commands
 from execproof.schemas.errors import ExecproofError, InputError
 
-# name: (module in execproof.commands, its function or typer group, heading in --help)
+# name: (module in execproof.commands, its command or group, heading in --help)
 COMMANDS = {
     "demo": ("demo", "demo", "Start"),
     "import": ("importing", "import_", "Start"),
@@ -38,6 +41,8 @@ COMMANDS = {
     "rebuild": ("rebuild", "rebuild", "Operate"),
 }
 
+_AT_ONCE: dict[str, Any] = {"is_flag": True, "is_eager": True, "expose_value": False}
+
 _EXTRAS = {
     "server": (
         "aiokafka",
@@ -56,36 +61,57 @@ _EXTRAS = {
 }
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+class _Root(Commands):
+    def heading_of(self, name: str) -> str:
+        return COMMANDS[name][2]
 
-        print("execproof", version("execproof"))
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Stop an AI agent's forbidden tool calls, record every step, and prove the record.
-
-    Exit codes: 0 fine, 1 the evidence or a policy test fails, 2 bad usage or input, 3 could not check.
-    """
+    def invoke(self, ctx: click.Context) -> Any:
+        """click would exit with 1 for each of these, which says that the evidence fails."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+            sys.exit(128 + signal.SIGPIPE)
+        except EOFError as error:
+            raise InputError(f"the input ends too soon: {error}") from None
 
 
-def build(only: str | None = None) -> typer.Typer:
+def build(only: str | None = None) -> click.Group:
     """With `only`, no other command's module is loaded."""
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, callback=_root)
+
+    @click.group(
+        "execproof",
+        cls=_Root,
+        context_settings={
+            "show_default": True,
+            "max_content_width": 110,
+            "help_option_names": ["-h", "--help"],
+        },
+        epilog="Exit codes: 0 fine, 1 the evidence or a policy test fails, 2 bad usage or input, "
+        "3 could not check.",
+    )
+    @click.version_option(
+        package_name="execproof", message="execproof %(version)s", help="Print the version."
+    )
+    @click.option(
+        "--install-completion",
+        callback=install_completion,
+        help="Add completion to bash, zsh or fish.",
+        **_AT_ONCE,
+    )
+    @click.option("--show-completion", callback=show_completion, help="Print its script instead.", **_AT_ONCE)
+    def root() -> None:
+        """Stop an AI agent's forbidden tool calls, record every step, and prove the record.
+
+        `execproof demo` shows it all. Each command's --help has an example.
+        """
+
     for name in [only] if only in COMMANDS else COMMANDS:
-        module, attribute, heading = COMMANDS[name]
-        command = getattr(import_module(f"execproof.commands.{module}"), attribute)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, rich_help_panel=heading)
-        else:
-            app.command(name, rich_help_panel=heading)(command)
-    return app
+        module, attribute, _ = COMMANDS[name]
+        root.add_command(getattr(import_module(f"execproof.commands.{module}"), attribute))
+    return root
 
 
 def _explain(error: Exception) -> ExecproofError | None:
@@ -107,8 +133,6 @@ def main() -> None:
     logging.basicConfig(format="execproof: %(message)s")
     try:
         build(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="execproof")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         from execproof.audit.text import printable
 

@@ -16,7 +16,6 @@ def command(*args, code=0):
     out, err = StringIO(), StringIO()
     with (
         patch.object(sys, "argv", ["execproof", *map(str, args)]),
-        patch.object(sys, "excepthook", sys.excepthook),  # typer replaces it
         patch("logging.basicConfig"),
         redirect_stdout(out),
         redirect_stderr(err),

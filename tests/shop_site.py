@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from os import urandom
 
+from click.testing import CliRunner
 from services.authority import TimeStampAuthority
-from typer.testing import CliRunner
 
 from execproof import Denied, Guard
 from execproof.anchoring.anchors import rfc3161

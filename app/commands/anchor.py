@@ -1,12 +1,12 @@
 """`execproof anchor`: lodging the log's checkpoints with outside services."""
 
 from datetime import UTC, datetime
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 
 if TYPE_CHECKING:
@@ -14,52 +14,52 @@ if TYPE_CHECKING:
     from execproof.anchoring.anchors.registry import Configured, Registry, Status
     from execproof.schemas.settings import Settings
 
-app = typer.Typer(no_args_is_help=True, help="Lodge the log's checkpoints with outside services.")
-add = typer.Typer(no_args_is_help=True, help="Add an anchor, and send it the newest checkpoint.")
-app.add_typer(add, name="add")
+app = options.Commands("anchor", help="Lodge the log's checkpoints with outside services.")
+add = options.Commands("add", help="Add an anchor, and send it the newest checkpoint.")
+app.add_command(add)
 
-Url = Annotated[str, typer.Argument(help="A URL, or env:NAME or file:PATH if it holds a secret.")]
-Name = Annotated[str | None, typer.Option(help="What to call it. Default: its kind.")]
-Every = Annotated[
-    float | None,
-    typer.Option(min=0.1, help="Seconds between checkpoints. Default: anchor_seconds; an hour for Ethereum."),
-]
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
+_name_option = click.option("--name", metavar="NAME", help="What to call it. Default: its kind.")
+_every_option = click.option(
+    "--every",
+    type=click.FloatRange(min=0.1),
+    metavar="SECONDS",
+    help="Seconds between checkpoints. Default: anchor_seconds; an hour for Ethereum.",
+)
 
 
 @add.command("rfc3161")
-def add_rfc3161(
-    url: Url,
-    root: Annotated[
-        Path | None, typer.Option(help="The authority's root, in PEM. Default: found from its first reply.")
-    ] = None,
-    name: Name = None,
-    every: Every = None,
-) -> None:
+@click.argument("url")
+@click.option(
+    "--root", type=options.FILE, help="The authority's root, in PEM. Default: found from its first reply."
+)
+@_name_option
+@_every_option
+def add_rfc3161(url: str, root: Path | None, name: str | None, every: float | None) -> None:
     """A time-stamp authority.
 
+    If URL holds a secret, give env:NAME or file:PATH in its place.
+
+    \b
     Example: execproof anchor add rfc3161 https://tsa.example/tsr --root tsa-root.pem
     """
     from execproof.anchoring.anchors import rfc3161
 
     anchor, pinned = rfc3161.connect("rfc3161", url, root)
-    typer.echo(pinned)
+    click.echo(pinned)
     _add(anchor, name, every)
 
 
 @add.command("witness")
-def add_witness(
-    url: Url,
-    key: Annotated[str, typer.Option(help="The witness's verifier key, NAME+ID+BASE64.")],
-    name: Name = None,
-    every: Every = None,
-) -> None:
+@click.argument("url")
+@click.option("--key", metavar="KEY", required=True, help="The witness's verifier key, NAME+ID+BASE64.")
+@_name_option
+@_every_option
+def add_witness(url: str, key: str, name: str | None, every: float | None) -> None:
     """A C2SP witness. First give its operator the output of `execproof anchor key`.
 
+    If URL holds a secret, give env:NAME or file:PATH in its place.
+
+    \b
     Example: execproof anchor add witness https://witness.example --key "$WITNESS_KEY"
     """
     from execproof.anchoring.anchors import witness
@@ -68,18 +68,37 @@ def add_witness(
 
 
 @add.command("ethereum")
+@click.argument("url")
+@click.option(
+    "--key",
+    metavar="KEY",
+    required=True,
+    help="env:NAME or file:PATH with the key of an account used for nothing else.",
+)
+@click.option(
+    "--confirmations",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=12,
+    help="Blocks to wait for, counting its own.",
+)
+@click.option(
+    "--max-fee-gwei",
+    type=click.FloatRange(min=0),
+    metavar="N",
+    default=50,
+    help="The most to pay for a unit of gas.",
+)
+@_name_option
+@_every_option
 def add_ethereum(
-    url: Url,
-    key: Annotated[
-        str, typer.Option(help="env:NAME or file:PATH with the key of an account used for nothing else.")
-    ],
-    confirmations: Annotated[int, typer.Option(min=1, help="Blocks to wait for, counting its own.")] = 12,
-    max_fee_gwei: Annotated[float, typer.Option(min=0, help="The most to pay for a unit of gas.")] = 50,
-    name: Name = None,
-    every: Every = None,
+    url: str, key: str, confirmations: int, max_fee_gwei: float, name: str | None, every: float | None
 ) -> None:
     """An Ethereum account. Each checkpoint is one transaction, which costs gas.
 
+    If URL holds a secret, give env:NAME or file:PATH in its place.
+
+    \b
     Example: execproof anchor add ethereum env:RPC_URL --key file:anchor.key
     """
     from execproof.anchoring.anchors import ethereum
@@ -88,9 +107,15 @@ def add_ethereum(
 
 
 @add.command("ipfs")
-def add_ipfs(url: Url, name: Name = None, every: Every = None) -> None:
+@click.argument("url")
+@_name_option
+@_every_option
+def add_ipfs(url: str, name: str | None, every: float | None) -> None:
     """An IPFS node, by the address of Kubo's RPC.
 
+    If URL holds a secret, give env:NAME or file:PATH in its place.
+
+    \b
     Example: execproof anchor add ipfs http://127.0.0.1:5001
     """
     from execproof.anchoring.anchors import ipfs
@@ -99,19 +124,33 @@ def add_ipfs(url: Url, name: Name = None, every: Every = None) -> None:
 
 
 @add.command("s3")
+@click.argument("url")
+@click.option(
+    "--retain-days",
+    type=click.IntRange(1, 36_500),
+    metavar="N",
+    default=365,
+    help="How long nobody can delete a checkpoint.",
+)
+@click.option("--endpoint", metavar="URL", help="The URL of a store other than AWS.")
+@click.option("--region", metavar="NAME", help="The bucket's region.")
+@click.option("--profile", metavar="NAME", help="An AWS profile. Default: boto3's credentials.")
+@_name_option
+@_every_option
 def add_s3(
-    url: Annotated[str, typer.Argument(help="s3://BUCKET or s3://BUCKET/FOLDER.")],
-    retain_days: Annotated[
-        int, typer.Option(min=1, max=36_500, help="How long nobody can delete a checkpoint.")
-    ] = 365,
-    endpoint: Annotated[str | None, typer.Option(help="The URL of a store other than AWS.")] = None,
-    region: Annotated[str | None, typer.Option(help="The bucket's region.")] = None,
-    profile: Annotated[str | None, typer.Option(help="An AWS profile. Default: boto3's credentials.")] = None,
-    name: Name = None,
-    every: Every = None,
+    url: str,
+    retain_days: int,
+    endpoint: str | None,
+    region: str | None,
+    profile: str | None,
+    name: str | None,
+    every: float | None,
 ) -> None:
     """A bucket with S3 Object Lock.
 
+    URL is s3://BUCKET or s3://BUCKET/FOLDER.
+
+    \b
     Example: execproof anchor add s3 s3://audit-anchors/support --retain-days 2555
     """
     from execproof.anchoring.anchors import s3
@@ -119,16 +158,13 @@ def add_s3(
     _add(s3.connect("s3", url, retain_days, endpoint, region, profile), name, every)
 
 
-@app.command("list", hidden=True)
 @app.command()
-def status(
-    output: Annotated[Format, typer.Option("--format", help="json is one array of objects.")] = Format.TABLE,
-    check: Annotated[
-        bool, typer.Option("--check", help="Exit 3 if an anchor is failing, 1 if one contradicts the log.")
-    ] = False,
-) -> None:
+@options.form("table", "json", help="json is one array of objects.")
+@click.option("--check", is_flag=True, help="Exit 3 if an anchor is failing, 1 if one contradicts the log.")
+def status(form: str, check: bool) -> None:
     """Show each anchor and how it last fared.
 
+    \b
     Example: execproof anchor status --check
     """
     import json
@@ -137,18 +173,25 @@ def status(
     anchors = registry.active()
     statuses = {configured.name: registry.status(configured.name) for configured in anchors}
     rows = [_describe(configured, statuses[configured.name], settings) for configured in anchors]
-    if output is Format.JSON:
-        typer.echo(json.dumps(rows, indent=2))
+    if form == "json":
+        click.echo(json.dumps(rows, indent=2))
     else:
-        typer.echo("\n".join(map(_as_text, rows)) or "No anchors. Add one with `execproof anchor add`.")
+        click.echo("\n".join(map(_as_text, rows)) or "No anchors. Add one with `execproof anchor add`.")
     if check:
         _raise_failures(statuses)
 
 
+app.add_command(status, "list")
+
+
 @app.command()
-def now(names: Annotated[list[str] | None, typer.Argument(help="Default: every anchor.")] = None) -> None:
+@click.argument("names", nargs=-1)
+def now(names: tuple[str, ...]) -> None:
     """Anchor the newest checkpoint at once.
 
+    Without NAMES, it goes to every anchor.
+
+    \b
     Example: execproof anchor now
     """
     settings, registry = _open()
@@ -159,19 +202,22 @@ def now(names: Annotated[list[str] | None, typer.Argument(help="Default: every a
 
 
 @app.command()
+@click.argument("name")
 def remove(name: str) -> None:
     """Stop using an anchor. Its receipts stay valid.
 
+    \b
     Example: execproof anchor remove rfc3161
     """
     _open()[1].retire(name)
-    typer.echo(f"Removed {name}.")
+    click.echo(f"Removed {name}.")
 
 
 @app.command()
 def key() -> None:
     """Print the log's verifier key, for a witness. The part before the first + is the log's origin.
 
+    \b
     Example: execproof anchor key
     """
     from execproof.anchoring.checkpoint import verifier_key
@@ -179,16 +225,18 @@ def key() -> None:
     from execproof.streams.log import log_origin
 
     settings, _ = _open()
-    typer.echo(verifier_key(log_origin(settings), Keyring(settings.home).log_key().public))
+    click.echo(verifier_key(log_origin(settings), Keyring(settings.home).log_key().public))
 
 
 @app.command()
-def export(
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
-    size: Annotated[int | None, typer.Option(min=1, help="Which checkpoint. Default: the newest.")] = None,
-) -> None:
+@click.option("--out", type=options.FOLDER, required=True, help="The folder to write.")
+@click.option(
+    "--size", type=click.IntRange(min=1), metavar="N", help="Which checkpoint. Default: the newest."
+)
+def export(out: Path, size: int | None) -> None:
     """Write a checkpoint and its receipts as files, for openssl and for `verify --since`.
 
+    \b
     Example: execproof anchor export --out anchored
     """
     from contextlib import nullcontext
@@ -208,11 +256,8 @@ def export(
             raise InputError(f"there is no checkpoint of size {size}" if size else "the log is empty")
         receipts = [row.receipt for row in store.receipts("size = {size:UInt64}", size=found[0].size)]
     log_keys = list(Keyring(settings.home).log_keys().values())
-    try:
-        lines = write_files(out, found[0].note, receipts, registry.pins(), log_keys)
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from None
-    typer.echo("\n".join([f"Wrote {out / 'checkpoint.txt'}, of size {found[0].size}.", *lines]))
+    lines = write_files(out, found[0].note, receipts, registry.pins(), log_keys)
+    click.echo("\n".join([f"Wrote {out / 'checkpoint.txt'}, of size {found[0].size}.", *lines]))
     _raise_failures(statuses)
 
 
@@ -228,7 +273,7 @@ def _add(anchor: "AnyAnchor", name: str | None, every: float | None) -> None:
     settings, registry = _open()
     configured = registry.add(anchor, name, every)
     pause = configured.pause(settings.anchor_seconds)
-    typer.echo(f"Added {configured.name}. A worker sends it new checkpoints every {pause:g} s.")
+    click.echo(f"Added {configured.name}. A worker sends it new checkpoints every {pause:g} s.")
     _anchor_now(settings, [configured])
 
 
@@ -236,14 +281,14 @@ def _anchor_now(settings: "Settings", anchors: list["Configured"]) -> None:
     from execproof.streams.access import StoreAccess
     from execproof.streams.anchorer import Anchorer
 
-    typer.echo(f"Anchoring at {', '.join(configured.name for configured in anchors)}...", err=True)
+    click.echo(f"Anchoring at {', '.join(configured.name for configured in anchors)}...", err=True)
     with StoreAccess.shared(settings) as access:
         access.catch_up()
         statuses = Anchorer(settings, access.use).run_once(anchors)
     for name, status in statuses.items():
         if not status.error:
             done = f"holds the checkpoint of size {status.size}: {status.reference}"
-            typer.echo(f"{name} {done if status.size else 'waits for the first entry of the log.'}")
+            click.echo(f"{name} {done if status.size else 'waits for the first entry of the log.'}")
     _raise_failures(statuses)
 
 

@@ -1,28 +1,33 @@
 """`execproof anomaly`: learning each agent's habits, so that workers can flag departures from them."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
     from execproof.streams.anomaly import ModelFile
 
-app = typer.Typer(
-    no_args_is_help=True, help="Learn each agent's habits, and flag loops, bursts and new orders."
-)
+app = options.Commands("anomaly", help="Learn each agent's habits, and flag loops, bursts and new orders.")
 
 
 @app.command()
-def train(
-    days: Annotated[
-        float | None, typer.Option(min=0.001, max=36_500, help="Learn from the last days only.")
-    ] = None,
-    traces: Annotated[int, typer.Option(min=30, help="The most traces to read for each agent.")] = 20_000,
-) -> None:
+@click.option(
+    "--days", type=click.FloatRange(0.001, 36_500), metavar="N", help="Learn from the last days only."
+)
+@click.option(
+    "--traces",
+    type=click.IntRange(min=30),
+    metavar="N",
+    default=20_000,
+    help="The most traces to read for each agent.",
+)
+def train(days: float | None, traces: int) -> None:
     """Learn from the stored calls. Traces that arrive from now on are scored.
 
+    \b
     Example: execproof anomaly train --days 30
     """
     from execproof.schemas.settings import load_settings
@@ -31,12 +36,12 @@ def train(
     from execproof.streams.anomaly import ModelFile
 
     settings = load_settings()
-    typer.echo("Reading the stored calls...", err=True)
+    click.echo("Reading the stored calls...", err=True)
     with open_store(settings) as store:
         model, too_few = training.train(training.stored_calls(store, traces, days))
     needed = f"{training.MIN_TRACES} traces with tool calls"
     for agent, count in sorted(too_few.items()):
-        typer.echo(f"Skipped {agent!r}: it has {count} of the {needed} that are needed.", err=True)
+        click.echo(f"Skipped {agent!r}: it has {count} of the {needed} that are needed.", err=True)
     if not model.agents:
         raise InputError(f"no agent has {needed} yet; record or import more, then train again")
     models = ModelFile(settings.home)
@@ -48,6 +53,7 @@ def train(
 def show() -> None:
     """Summarise the model in use.
 
+    \b
     Example: execproof anomaly show
     """
     models = _models()
@@ -59,10 +65,11 @@ def show() -> None:
 def off() -> None:
     """Stop scoring. Past findings and the models that they cite stay.
 
+    \b
     Example: execproof anomaly off
     """
     _models().path.unlink(missing_ok=True)
-    typer.echo("Anomaly detection is off.")
+    click.echo("Anomaly detection is off.")
 
 
 def _models() -> "ModelFile":
@@ -74,12 +81,12 @@ def _models() -> "ModelFile":
 
 def _describe(models: "ModelFile") -> None:
     if models.model is None:
-        typer.echo("No model. Make one with `execproof anomaly train`.")
+        click.echo("No model. Make one with `execproof anomaly train`.")
         return
-    typer.echo(f"Model {models.digest[:12]} in {models.path}")
+    click.echo(f"Model {models.digest[:12]} in {models.path}")
     for agent, habits in sorted(models.model.agents.items()):
         rate = f" and {habits.calls_a_minute} a minute" if habits.calls_a_minute else ""
-        typer.echo(
+        click.echo(
             f"  {agent!r}: {habits.traces:,} traces, {len(habits.tools)} tools; a median of "
             f"{habits.median_calls} calls, up to {habits.calls} a trace{rate}; "
             f"places where order is checked: {len(habits.after)}"

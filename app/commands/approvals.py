@@ -1,20 +1,20 @@
 import getpass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from execproof.audit.text import printable
+from execproof.commands import options
 
 if TYPE_CHECKING:
     from execproof.policies.approvals import Approvals
 
-app = typer.Typer(no_args_is_help=True, help="Answer the calls that wait for a person.")
+app = options.Commands("approvals", help="Answer the calls that wait for a person.")
 
-Id = Annotated[str, typer.Argument(metavar="ID", help="As `approvals list` shows it.")]
-Approver = Annotated[
-    str | None, typer.Option("--as", "--by", help="Who answers; by default your login name.")
-]
-Note = Annotated[str, typer.Option(help="Why; it becomes part of the evidence.")]
+_approver_option = click.option(
+    "--as", "--by", "approver", metavar="NAME", help="Who answers; by default your login name."
+)
+_note_option = click.option("--note", default="", help="Why; it becomes part of the evidence.")
 
 
 def _queue() -> "Approvals":
@@ -26,12 +26,12 @@ def _queue() -> "Approvals":
 
 
 @app.command("list")
-def list_(
-    everything: Annotated[bool, typer.Option("--all", help="Answered and expired ones too.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+@click.option("--all", "everything", is_flag=True, help="Answered and expired ones too.")
+@options.as_json
+def list_(everything: bool, as_json: bool) -> None:
     """List the calls that wait, oldest first, with their whole arguments.
 
+    \b
     Example: execproof approvals list
     """
     from execproof.commands.terminal import print_table
@@ -57,9 +57,15 @@ def list_(
 
 
 @app.command()
-def approve(approval_id: Id, approver: Approver = None, note: Note = "") -> None:
+@click.argument("approval_id", metavar="ID")
+@_approver_option
+@_note_option
+def approve(approval_id: str, approver: str | None, note: str) -> None:
     """Let one call run, once, with exactly the arguments listed.
 
+    `approvals list` shows the ID.
+
+    \b
     Example: execproof approvals approve 3f9c2a7e5b1d4c80 --as risk-desk
     """
     approval = _queue().approve(approval_id, getpass.getuser() if approver is None else approver, note)
@@ -67,9 +73,15 @@ def approve(approval_id: Id, approver: Approver = None, note: Note = "") -> None
 
 
 @app.command()
-def reject(approval_id: Id, approver: Approver = None, note: Note = "") -> None:
+@click.argument("approval_id", metavar="ID")
+@_approver_option
+@_note_option
+def reject(approval_id: str, approver: str | None, note: str) -> None:
     """Deny a call that waits.
 
+    `approvals list` shows the ID.
+
+    \b
     Example: execproof approvals reject 3f9c2a7e5b1d4c80 --note "The account has open orders"
     """
     approval = _queue().reject(approval_id, getpass.getuser() if approver is None else approver, note)

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 from rich.text import Text
 
+from execproof.commands import options
 from execproof.commands.terminal import console, print_table
 
 if TYPE_CHECKING:
@@ -18,13 +19,16 @@ if TYPE_CHECKING:
 _QUERY = "SELECT seq, tool, policy_id, effect, blocked FROM violations WHERE trace_id = '{}' ORDER BY seq"
 
 
-def demo(
-    home: Annotated[Path, typer.Option(help="Where the demo keeps its evidence.")] = Path(".execproof-demo"),
-) -> None:
+@click.command()
+@click.option(
+    "--home", type=options.FOLDER, default=Path(".execproof-demo"), help="Where the demo keeps its evidence."
+)
+def demo(home: Path) -> None:
     """See the whole story in one run: block a refund, read the record, prove it, catch a forgery.
 
     It needs no server, key or network, and ignores your settings.
 
+    \b
     Example: execproof demo
     """
     from execproof.audit.export import export_trace

@@ -1,20 +1,19 @@
-from typing import Annotated
-
-import typer
+import click
 
 from execproof.audit.text import printable
 from execproof.commands.terminal import current_store
 from execproof.schemas.errors import InputError
 
 
-def erase(
-    user: Annotated[str | None, typer.Option(help="Erase every trace of the user with this id.")] = None,
-    expired: Annotated[bool, typer.Option("--expired", help="Apply the retention_days setting now.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Complete erasures that were cut short.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the user's traces.")] = False,
-) -> None:
+@click.command()
+@click.option("--user", metavar="ID", help="Erase every trace of the user with this id.")
+@click.option("--expired", is_flag=True, help="Apply the retention_days setting now.")
+@click.option("--resume", is_flag=True, help="Complete erasures that were cut short.")
+@click.option("--dry-run", is_flag=True, help="Only list the user's traces.")
+def erase(user: str | None, expired: bool, resume: bool, dry_run: bool) -> None:
     """Remove recorded content for good. The erasure is logged, and every proof stays valid.
 
+    \b
     Example: execproof erase --user u1
     """
     from execproof.audit import erasure

@@ -3,10 +3,11 @@ import re
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.commands.terminal import current_store
 from execproof.schemas.errors import InputError
 
@@ -14,25 +15,41 @@ if TYPE_CHECKING:
     from execproof.anchoring.evidence import Evidence
     from execproof.sinks.store import Store
 
-Start = Annotated[str | None, typer.Option("--from", help="A period's first day or time; UTC by default.")]
-End = Annotated[str | None, typer.Option("--to", help="Its last day, or the time when it ends; default now.")]
-Only = Annotated[str | None, typer.Option("--events", help="Disclose only these events, as in 0,3-5.")]
+start_option = click.option(
+    "--from", "start", metavar="TIME", help="A period's first day or time; UTC by default."
+)
+end_option = click.option(
+    "--to", "end", metavar="TIME", help="Its last day, or the time when it ends; default now."
+)
+only_option = click.option(
+    "--events", "only", metavar="LIST", help="Disclose only these events, as in 0,3-5."
+)
 
 _MAX_CHOSEN = 1_000_000
 
 
+@click.command()
+@click.argument("trace_id", required=False)
+@options.out
+@only_option
+@start_option
+@end_option
+@click.option(
+    "--since", type=options.FILE, help="The reader's earlier checkpoint or bundle, to prove against."
+)
 def export(
-    trace_id: Annotated[str | None, typer.Argument(help="The id, or its first six or more digits.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The file to write; without it, standard output.")] = None,
-    only: Only = None,
-    start: Start = None,
-    end: End = None,
-    since: Annotated[
-        Path | None, typer.Option(help="The reader's earlier checkpoint or bundle, to prove against.")
-    ] = None,
+    trace_id: str | None,
+    out: Path | None,
+    only: str | None,
+    start: str | None,
+    end: str | None,
+    since: Path | None,
 ) -> None:
     """Write the proof of one trace, or of every trace sealed in a period, as JSON.
 
+    The first six digits of TRACE_ID are enough.
+
+    \b
     Example: execproof export 4bf92f35 --out proof.json
     """
     from execproof.anchoring.evidence import check_evidence

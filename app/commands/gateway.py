@@ -4,26 +4,29 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.commands.guarding import chosen_guard
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
     from execproof.gateway.limits import Upstream
 
-app = typer.Typer()
 
-Policies = Annotated[Path | None, typer.Option(help="A policy file or folder; by default the setting's.")]
-PolicySet = Annotated[str | None, typer.Option(help="Which set, if --policies is a folder.")]
-RecordOnly = Annotated[bool, typer.Option("--record-only", help="Use no policies: allow and record all.")]
-Seconds = Annotated[float, typer.Option(min=1, help="A call with no result for this long is closed.")]
+_seconds_option = click.option(
+    "--call-seconds",
+    type=click.FloatRange(min=1),
+    metavar="SECONDS",
+    default=600,
+    help="A call with no result for this long is closed.",
+)
 
 
-def _upstreams(named: list[str]) -> dict[str, "Upstream"]:
+def _upstreams(named: tuple[str, ...]) -> dict[str, "Upstream"]:
     from execproof.gateway.limits import Upstream
 
     found = {}
@@ -40,34 +43,51 @@ def _upstreams(named: list[str]) -> dict[str, "Upstream"]:
     return found
 
 
-@app.callback(invoke_without_command=True)
-def gateway(
-    invocation: typer.Context,
-    policies: Policies = None,
-    policy_set: PolicySet = None,
-    record_only: RecordOnly = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8788,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name by which clients reach the gateway.")
-    ] = None,
-    trust: Annotated[
-        list[str] | None, typer.Option(metavar="AGENT", help="May state a trace's user, context and id.")
-    ] = None,
-    mcp: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=URL", help="An MCP server, served at /mcp/NAME.")
-    ] = None,
-    rate: Annotated[float, typer.Option(min=1, help="Requests a second for each agent.")] = 500,
-    call_seconds: Seconds = 600,
-    trace_seconds: Annotated[float, typer.Option(min=1, help="A trace idle for this long is closed.")] = 900,
-    envoy_skips_results: Annotated[
-        bool, typer.Option("--envoy-skips-results", help="Let Envoy pass calls that have result policies.")
-    ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(exists=True, help="A certificate chain, in PEM.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(exists=True, help="Its key, in PEM.")] = None,
+@click.group(
+    "gateway", cls=options.Commands, invoke_without_command=True, subcommand_metavar="[COMMAND [ARGS]...]"
+)
+@options.policies
+@options.policy_set
+@options.record_only
+@options.listening(8788)
+@click.option(
+    "--allow-host", metavar="NAME", multiple=True, help="A name by which clients reach the gateway."
+)
+@click.option("--trust", metavar="AGENT", multiple=True, help="May state a trace's user, context and id.")
+@click.option("--mcp", metavar="NAME=URL", multiple=True, help="An MCP server, served at /mcp/NAME.")
+@click.option(
+    "--rate", type=click.FloatRange(min=1), metavar="N", default=500, help="Requests a second for each agent."
+)
+@_seconds_option
+@click.option(
+    "--trace-seconds",
+    type=click.FloatRange(min=1),
+    metavar="SECONDS",
+    default=900,
+    help="A trace idle for this long is closed.",
+)
+@click.option("--envoy-skips-results", is_flag=True, help="Let Envoy pass calls that have result policies.")
+@click.pass_context
+def app(
+    invocation: click.Context,
+    policies: Path | None,
+    policy_set: str | None,
+    record_only: bool,
+    port: int,
+    host: str,
+    allow_host: tuple[str, ...],
+    trust: tuple[str, ...],
+    mcp: tuple[str, ...],
+    rate: float,
+    call_seconds: float,
+    trace_seconds: float,
+    envoy_skips_results: bool,
+    tls_cert: Path | None,
+    tls_key: Path | None,
 ) -> None:
     """Guard agents in any language: an HTTP API, an MCP proxy, Envoy's ext_authz and an OTLP receiver.
 
+    \b
     Example: execproof gateway --policies shop.yaml --mcp shop=http://127.0.0.1:8000/mcp
     """
     if invocation.invoked_subcommand:
@@ -79,11 +99,11 @@ def gateway(
     from execproof.gateway.server import STOP_SECONDS, make_app
     from execproof.schemas.tokens import AGENT, Tokens
 
-    hosts = frozenset([*(allow_host or ()), host])
-    servers, trusted = _upstreams(mcp or []), frozenset(trust or ())
-    options = Options(trusted, hosts, servers, rate, call_seconds, trace_seconds, envoy_skips_results)
+    hosts = frozenset([*allow_host, host])
+    servers, trusted = _upstreams(mcp), frozenset(trust)
+    limits = Options(trusted, hosts, servers, rate, call_seconds, trace_seconds, envoy_skips_results)
     guard = chosen_guard(policies, record_only, policy_set=policy_set, agent="gateway")
-    server = make_server(make_app(guard, options), STOP_SECONDS, tls_cert, tls_key)
+    server = make_server(make_app(guard, limits), STOP_SECONDS, tls_cert, tls_key)
     listener = listen(host, port)
     url = url_of(host, listener, tls_cert)
     agents = {token.name for token in Tokens(guard.settings.home).all() if AGENT in token.roles}
@@ -98,19 +118,31 @@ def gateway(
 
 
 @app.command("mcp", context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+@options.policies
+@options.policy_set
+@options.record_only
+@click.option("--agent", metavar="NAME", default="mcp", help="The agent's name in the evidence.")
+@click.option("--user", metavar="ID", help="The id that policies read as context.user.id.")
+@click.option("--session", metavar="ID", help="The session that the trace belongs to.")
+@click.option("--context", metavar="JSON", default="{}", help="What policies read as context.")
+@_seconds_option
 def proxy_stdio(
-    command: Annotated[list[str], typer.Argument(help="The MCP server's command line.")],
-    policies: Policies = None,
-    policy_set: PolicySet = None,
-    record_only: RecordOnly = False,
-    agent: Annotated[str, typer.Option(help="The agent's name in the evidence.")] = "mcp",
-    user: Annotated[str | None, typer.Option(help="The id that policies read as context.user.id.")] = None,
-    session: Annotated[str | None, typer.Option(help="The session that the trace belongs to.")] = None,
-    context: Annotated[str, typer.Option(metavar="JSON", help="What policies read as context.")] = "{}",
-    call_seconds: Seconds = 600,
+    command: tuple[str, ...],
+    policies: Path | None,
+    policy_set: str | None,
+    record_only: bool,
+    agent: str,
+    user: str | None,
+    session: str | None,
+    context: str,
+    call_seconds: float,
 ) -> None:
     """Start an MCP server and stand between it and the client on standard input and output.
 
+    COMMAND is the MCP server's command line.
+
+    \b
     Example: execproof gateway mcp --policies shop.yaml --user u1 -- python server.py
     """
     import asyncio
@@ -125,14 +157,15 @@ def proxy_stdio(
         raise InputError(f"--context: {error}") from None
     guard = chosen_guard(policies, record_only, policy_set=policy_set, agent=agent)
     desk = Desk(guard, Options(call_seconds=call_seconds))
-    code = asyncio.run(mcp_stdio.proxy(desk, guard.trace(user, session, declared), command))
-    raise typer.Exit(code if code >= 0 else 128 - code)
+    code = asyncio.run(mcp_stdio.proxy(desk, guard.trace(user, session, declared), list(command)))
+    sys.exit(code if code >= 0 else 128 - code)
 
 
 @app.command()
 def openapi() -> None:
     """Print the OpenAPI document of the HTTP API.
 
+    \b
     Example: execproof gateway openapi > openapi.json
     """
     from execproof.gateway.server import documented_app

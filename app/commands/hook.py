@@ -6,39 +6,39 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.commands.guarding import chosen_guard
 from execproof.schemas.errors import ExecproofError, InputError
 
-if TYPE_CHECKING:
-    pass
-
-app = typer.Typer(no_args_is_help=True, help="Guard and record Claude Code through its hooks.")
+app = options.Commands("hook", help="Guard and record Claude Code through its hooks.")
 
 BLOCK = 2  # any other failing exit code lets the tool run
 MAX_INPUT_BYTES = 64 << 20
 _EVENTS = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop", "SessionEnd")
 _GATES = _EVENTS[:2]
 
-Policies = Annotated[Path | None, typer.Option(help="Default: the setting `policies`.")]
-RecordOnly = Annotated[bool, typer.Option("--record-only", help="Record with no policies.")]
-Agent = Annotated[str, typer.Option(help="The agent's name in policies and evidence.")]
-User = Annotated[str | None, typer.Option(help="The user's id. Default: the login name.")]
+_agent_option = click.option(
+    "--agent", metavar="NAME", default="claude-code", help="The agent's name in policies and evidence."
+)
+_user_option = click.option("--user", metavar="ID", help="The user's id. Default: the login name.")
 
 
 @app.command("claude-code")
+@options.policies
+@options.record_only
+@_agent_option
+@_user_option
+@click.option("--home", type=options.PATH, metavar="DIRECTORY", help="Default: the setting `home`.")
 def claude_code(
-    policies: Policies = None,
-    record_only: RecordOnly = False,
-    agent: Agent = "claude-code",
-    user: User = None,
-    home: Annotated[Path | None, typer.Option(help="Default: the setting `home`.")] = None,
+    policies: Path | None, record_only: bool, agent: str, user: str | None, home: Path | None
 ) -> None:
     """Answer the hook event on stdin. If anything fails, the tool does not run.
 
+    \b
     Example: execproof hook claude-code --policies coding.yaml < event.json
     """
     given: Any = None
@@ -72,18 +72,18 @@ def _fail_closed(given: dict[str, Any], error: BaseException) -> dict[str, Any]:
         from execproof.producers.adapters.claude_code import stop
 
         return stop(message)
-    raise typer.Exit(3 if event in ("Stop", "SessionEnd") else BLOCK)  # blocking Stop means "go on"
+    sys.exit(3 if event in ("Stop", "SessionEnd") else BLOCK)  # blocking Stop means "go on"
 
 
 @app.command("settings")
-def print_settings(
-    policies: Policies = None,
-    record_only: RecordOnly = False,
-    agent: Agent = "claude-code",
-    user: User = None,
-) -> None:
+@options.policies
+@options.record_only
+@_agent_option
+@_user_option
+def print_settings(policies: Path | None, record_only: bool, agent: str, user: str | None) -> None:
     """Check the policies, and print the hooks for Claude Code's settings.json.
 
+    \b
     Example: execproof hook settings --policies coding.yaml > .claude/settings.local.json
     """
     settings = chosen_guard(policies, record_only, agent).settings

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.schemas.errors import InputError, Unavailable
 
 if TYPE_CHECKING:
@@ -16,26 +17,38 @@ if TYPE_CHECKING:
     from execproof.streams.access import StoreAccess
 
 
+@click.command("import")
+@click.argument("files", type=options.PATH, nargs=-1, required=True)
+@click.option("--policies", type=options.PATH, help="A policy file or folder to judge the calls by.")
+@options.policy_set
+@click.option("--agent", metavar="NAME", help="Default: the source's name for it, else 'imported'.")
+@click.option(
+    "--failed-if",
+    metavar="REGEX",
+    help="A regular expression for results that are failures, such as '^Error'.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    default=120,
+    help="Seconds to wait for Kafka at the end.",
+)
 def import_(
-    files: Annotated[
-        list[Path], typer.Argument(help="JSON or JSON Lines, gzipped or not, or folders of them; - is stdin.")
-    ],
-    policies: Annotated[
-        Path | None, typer.Option(help="A policy file or folder to judge the calls by.")
-    ] = None,
-    policy_set: Annotated[str | None, typer.Option(help="Which set, if the folder has several.")] = None,
-    agent: Annotated[
-        str | None, typer.Option(help="Default: the source's name for it, else 'imported'.")
-    ] = None,
-    failed_if: Annotated[
-        str | None, typer.Option(help="A regular expression for results that are failures, such as '^Error'.")
-    ] = None,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for Kafka at the end.")] = 120,
+    files: tuple[Path, ...],
+    policies: Path | None,
+    policy_set: str | None,
+    agent: str | None,
+    failed_if: str | None,
+    timeout: float,
 ) -> None:
     """Record and audit past conversations. Importing one twice adds nothing.
 
     Reads OpenAI chat and Responses, Anthropic and LangChain messages, OTLP and span lists.
 
+    FILES are JSON or JSON Lines, gzipped or not, or folders of them; - is stdin.
+
+    \b
     Example: execproof import logs/*.jsonl.gz --policies retail.yaml
     """
     from rich.console import Console
@@ -45,7 +58,7 @@ def import_(
     from execproof.producers.importers.recording import Importer
     from execproof.schemas.settings import load_settings
 
-    paths, settings = list_files(files), load_settings()
+    paths, settings = list_files(list(files)), load_settings()
     try:
         failure = re.compile(failed_if) if failed_if else None
     except re.error as error:
@@ -104,7 +117,7 @@ def _lookup(access: "StoreAccess | None") -> Callable[[list[str]], dict[str, str
         except Unavailable:
             if not access.settings.kafka:
                 raise
-            typer.echo("ClickHouse is out of reach, so all is sent. Workers drop what they have.", err=True)
+            click.echo("ClickHouse is out of reach, so all is sent. Workers drop what they have.", err=True)
             access = None
             return {}
 
@@ -119,7 +132,7 @@ def _store(access: "StoreAccess", trace_ids: list[str]) -> Counter[str]:
     access.catch_up()
     for name, status in anchor_for_export(access.settings, access.use).items():
         if status.error:
-            typer.echo(f"Anchor {name} failed; `execproof anchor now` tries again: {status.error}", err=True)
+            click.echo(f"Anchor {name} failed; `execproof anchor now` tries again: {status.error}", err=True)
     counts: Counter[str] = Counter()
     sql = "SELECT policy_id, count() FROM violations WHERE trace_id IN {ids:Array(String)} GROUP BY policy_id"
     with access.use() as store:
@@ -144,7 +157,7 @@ def _report(outcome: "Outcome", violations: Counter[str] | None) -> None:
         lines += [f"  {policy_id}  {count:,}" for policy_id, count in sorted(violations.items())]
     for policy_id, count in sorted(outcome.unevaluated.items()):
         lines.append(f"{policy_id} was not evaluable at {_counted(count, 'step')}: the source has no times.")
-    typer.echo("\n".join(map(printable, lines)))
+    click.echo("\n".join(map(printable, lines)))
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,33 +1,22 @@
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.commands.terminal import current_store, print_table
 
-app = typer.Typer(
-    no_args_is_help=True,
-    help="""List, enroll, rotate and revoke signing keys.
-
-    Example: execproof keys show > agent.pub
-    """,
-)
+app = options.Commands("keys", help="List, enroll, rotate and revoke signing keys.")
 
 _NEW_TRUST = "Give your readers a new trust file: execproof trust --out trust.json"
 _MAX_KEY_BYTES = 4096
-
-
-class Which(StrEnum):
-    WRITER = "writer"
-    LOG = "log"
 
 
 @app.command("list")
 def list_() -> None:
     """Print every key that this home knows.
 
+    \b
     Example: execproof keys list
     """
     from execproof.audit.key_changes import all_keys
@@ -41,11 +30,11 @@ def list_() -> None:
 
 
 @app.command()
-def show(
-    coming: Annotated[bool, typer.Option("--next", help="The key that the next rotation takes up.")] = False,
-) -> None:
+@click.option("--next", "coming", is_flag=True, help="The key that the next rotation takes up.")
+def show(coming: bool) -> None:
     """Print this home's public writer key, for the workers' home to enroll.
 
+    \b
     Example: execproof keys show > agent.pub
     """
     from execproof.schemas.keys import WRITER, Keyring
@@ -56,12 +45,14 @@ def show(
 
 
 @app.command()
-def enroll(
-    key: Annotated[str, typer.Argument(help="What `keys show` printed: a file, the line, or - for stdin.")],
-    name: Annotated[str, typer.Option(help="Whose key it is. Trust files show this.")] = "",
-) -> None:
+@click.argument("key")
+@click.option("--name", metavar="NAME", default="", help="Whose key it is. Trust files show this.")
+def enroll(key: str, name: str) -> None:
     """Accept the events of another home.
 
+    KEY is what `keys show` printed: a file, the line, or - for stdin.
+
+    \b
     Example: execproof keys enroll agent.pub --name support-1
     """
     from execproof.anchoring.trust import read_document
@@ -81,9 +72,11 @@ def enroll(
 
 
 @app.command()
-def rotate(role: Annotated[Which, typer.Argument(case_sensitive=False)] = Which.WRITER) -> None:
+@click.argument("role", type=options.choice("writer", "log"), default="writer")
+def rotate(role: str) -> None:
     """Sign with a new key from now on. Old evidence stays verifiable.
 
+    \b
     Example: execproof keys rotate log
     """
     from execproof.audit import key_changes
@@ -91,23 +84,25 @@ def rotate(role: Annotated[Which, typer.Argument(case_sensitive=False)] = Which.
     from execproof.schemas.settings import load_settings
 
     settings = load_settings()
-    new = key_changes.rotate(settings, LOG if role is Which.LOG else WRITER)
+    new = key_changes.rotate(settings, LOG if role == LOG else WRITER)
     print(f"The {role} key is now {new.id}.")
     if not key_changes.signs_a_log(settings):
         print(f"Workers refuse it until their home runs: execproof keys enroll '{new}'")
         return
     print(_NEW_TRUST)
-    if role is Which.LOG:
+    if role == LOG:
         print("A witness must be given the new key as well: execproof anchor key")
 
 
 @app.command()
-def revoke(
-    key_id: Annotated[str, typer.Argument(help="As `keys list` prints it.")],
-    reason: Annotated[str, typer.Option(help="Goes into the log, which cannot be erased.")] = "",
-) -> None:
+@click.argument("key_id")
+@click.option("--reason", default="", help="Goes into the log, which cannot be erased.")
+def revoke(key_id: str, reason: str) -> None:
     """Refuse a key from now on. What the log already holds stays valid.
 
+    `keys list` shows the KEY_ID.
+
+    \b
     Example: execproof keys revoke 3f9c0e51a7b2d648 --reason "laptop lost"
     """
     from execproof.audit import key_changes

@@ -1,22 +1,21 @@
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from execproof.audit.text import printable, shorten
+from execproof.commands import options
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
     from execproof.audit.backtest import Report
     from execproof.policies.explain import Explanation
 
-app = typer.Typer(no_args_is_help=True, help="Check, explain, test and backtest policy files.")
+app = options.Commands("policy", help="Check, explain, test and backtest policy files.")
 
-File = Annotated[Path, typer.Argument(help="A policy file, or a folder of them.")]
-SetName = Annotated[str | None, typer.Option("--set", help="Which of a folder's sets.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_set_name_option = click.option("--set", "name", metavar="NAME", help="Which of a folder's sets.")
 
 
 def _say(text: str) -> None:
@@ -30,12 +29,14 @@ def _json(value: Any) -> str:
 
 
 @app.command()
-def check(
-    paths: Annotated[list[Path] | None, typer.Argument(help="Policy files or folders.")] = None,
-    schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema for editors.")] = False,
-) -> None:
+@click.argument("paths", type=options.PATH, nargs=-1)
+@click.option("--schema", is_flag=True, help="Print a JSON Schema for editors.")
+def check(paths: tuple[Path, ...], schema: bool) -> None:
     """Find errors (exit 2), and policies that are expired, unreachable or allow nothing (exit 1).
 
+    PATHS are policy files or folders.
+
+    \b
     Example: execproof policy check shop.yaml
     """
     import json
@@ -67,33 +68,52 @@ def check(
             else:
                 sizes = f"policies: {len(policies.policies)}, counters: {len(policies.counters)}"
                 _say(f"{policies.place}: ok (set {policies.name}, {sizes}, digest {policies.digest})")
-    raise typer.Exit(code)
+    sys.exit(code)
 
 
 @app.command("eval")
+@click.argument("path", type=options.PATH)
+@click.option("--tool", metavar="NAME", help="The tool that is called.")
+@click.option("--params", metavar="JSON", default="{}", help="Its arguments, as a JSON object.")
+@click.option("--result", metavar="JSON", help="What it returns, as JSON.")
+@click.option("--cost", type=float, metavar="N", help="Its estimated cost.")
+@click.option("--instruction", help="The latest instruction, or one to judge.")
+@click.option("--answer", help="An answer to judge.")
+@click.option("--user", metavar="JSON", help="The user, as a JSON object.")
+@click.option("--context", metavar="JSON", default="{}", help="The trace's context, as a JSON object.")
+@click.option("--agent", metavar="NAME", default="agent", help="The agent's name.")
+@click.option("--session", metavar="ID", help="The session's id.")
+@click.option("--counter", metavar="NAME=TOTAL", multiple=True, help="A counter's total; the others are 0.")
+@click.option("--attempted", metavar="TOOL", multiple=True, help="A tool called earlier.")
+@click.option("--succeeded", metavar="TOOL", multiple=True, help="A tool that succeeded earlier.")
+@click.option("--at", metavar="TIME", help="The time, in ISO 8601.")
+@_set_name_option
+@options.as_json
 def evaluate(
-    path: File,
-    tool: Annotated[str | None, typer.Option(help="The tool that is called.")] = None,
-    params: Annotated[str, typer.Option(help="Its arguments, as a JSON object.")] = "{}",
-    result: Annotated[str | None, typer.Option(help="What it returns, as JSON.")] = None,
-    cost: Annotated[float | None, typer.Option(help="Its estimated cost.")] = None,
-    instruction: Annotated[str | None, typer.Option(help="The latest instruction, or one to judge.")] = None,
-    answer: Annotated[str | None, typer.Option(help="An answer to judge.")] = None,
-    user: Annotated[str | None, typer.Option(help="The user, as a JSON object.")] = None,
-    context: Annotated[str, typer.Option(help="The trace's context, as a JSON object.")] = "{}",
-    agent: str = "agent",
-    session: str | None = None,
-    counter: Annotated[list[str] | None, typer.Option(help="NAME=TOTAL; other counters are 0.")] = None,
-    attempted: Annotated[list[str] | None, typer.Option(help="A tool called earlier.")] = None,
-    succeeded: Annotated[list[str] | None, typer.Option(help="A tool that succeeded earlier.")] = None,
-    at: Annotated[str | None, typer.Option(help="The time, in ISO 8601.")] = None,
-    name: SetName = None,
-    as_json: AsJson = False,
+    path: Path,
+    tool: str | None,
+    params: str,
+    result: str | None,
+    cost: float | None,
+    instruction: str | None,
+    answer: str | None,
+    user: str | None,
+    context: str,
+    agent: str,
+    session: str | None,
+    counter: tuple[str, ...],
+    attempted: tuple[str, ...],
+    succeeded: tuple[str, ...],
+    at: str | None,
+    name: str | None,
+    as_json: bool,
 ) -> None:
     """Explain one verdict, with the values read. It touches no live counter.
 
-    Example: execproof policy eval shop.yaml --tool call_refund_api
-    --params '{"amount": 900}' --user '{"id": "u1"}'
+    PATH is a policy file, or a folder of them.
+
+    \b
+    Example: execproof policy eval shop.yaml --tool refund --params '{"amount": 900}'
     """
     from execproof.policies.scenario import explain_step, verdict_of
     from execproof.policies.sets import load_policies
@@ -106,11 +126,11 @@ def evaluate(
     for option, text in {"params": params, "result": result, "user": user, "context": context}.items():
         if text is not None:
             step[option] = _parse_json(option, text)
-    step["counters"] = dict(entry.partition("=")[::2] for entry in counter or ())
+    step["counters"] = dict(entry.partition("=")[::2] for entry in counter)
     if tool is None and answer is None:
         step["instruction"], instruction = instruction, None
     explanations = explain_step(
-        load_policies(path, name), step, instruction, attempted or (), succeeded or (), load_settings().opa
+        load_policies(path, name), step, instruction, attempted, succeeded, load_settings().opa
     )
     if as_json:
         print(_json({"verdict": verdict_of(explanations), "stages": explanations}))
@@ -145,12 +165,20 @@ def _print_explanation(explanation: "Explanation") -> None:
 
 
 @app.command()
-def test(
-    paths: Annotated[list[Path], typer.Argument(help="NAME.test.yaml files, or folders of them.")],
-    fail_under: Annotated[float, typer.Option(min=0, max=100, help="The least coverage, in percent.")] = 0,
-) -> None:
+@click.argument("paths", type=options.PATH, nargs=-1, required=True)
+@click.option(
+    "--fail-under",
+    type=click.FloatRange(0, 100),
+    metavar="PERCENT",
+    default=0,
+    help="The least coverage, in percent.",
+)
+def test(paths: tuple[Path, ...], fail_under: float) -> None:
     """Run cases written in YAML, and show which policies they cover.
 
+    PATHS are NAME.test.yaml files, or folders of them.
+
+    \b
     Example: execproof policy test examples/policies --fail-under 100
     """
     from execproof.policies.cases import Coverage, case_files, run_cases
@@ -169,21 +197,33 @@ def test(
         for policy_id, gap in coverage.missing().items():
             _say(f"  {policy_id}: {gap}")
     print(f"{len(outcomes) - len(failures)} passed, {len(failures)} failed")
-    raise typer.Exit(int(bool(failures) or any(each.percent() < fail_under for each in coverages.values())))
+    sys.exit(int(bool(failures) or any(each.percent() < fail_under for each in coverages.values())))
 
 
 @app.command()
+@click.argument("path", type=options.PATH)
+@click.option("--since", metavar="TIME", help="Traces from this date or time (ISO 8601, UTC).")
+@click.option("--until", metavar="TIME", help="Traces before this date or time.")
+@click.option("--agent", metavar="NAME", help="Only this agent's steps.")
+@click.option(
+    "--limit", type=click.IntRange(min=0), metavar="N", default=100, help="How many changes to list."
+)
+@_set_name_option
+@options.as_json
 def backtest(
-    path: File,
-    since: Annotated[str | None, typer.Option(help="Traces from this date or time (ISO 8601, UTC).")] = None,
-    until: Annotated[str | None, typer.Option(help="Traces before this date or time.")] = None,
-    agent: Annotated[str | None, typer.Option(help="Only this agent's steps.")] = None,
-    limit: Annotated[int, typer.Option(min=0, help="How many changes to list.")] = 100,
-    name: SetName = None,
-    as_json: AsJson = False,
+    path: Path,
+    since: str | None,
+    until: str | None,
+    agent: str | None,
+    limit: int,
+    name: str | None,
+    as_json: bool,
 ) -> None:
     """Replay stored history under a policy file, and list what would change. Nothing is stored.
 
+    PATH is a policy file, or a folder of them.
+
+    \b
     Example: execproof policy backtest shop.yaml --since 2026-01-01
     """
     from rich.console import Console

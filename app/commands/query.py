@@ -1,26 +1,23 @@
 import csv
 import sys
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from execproof.audit.text import printable, spreadsheet_cell
+from execproof.commands import options
 from execproof.commands.terminal import current_store, print_table
 
 
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    CSV = "csv"
-
-
-def query(
-    sql: Annotated[str, typer.Argument(help="One ClickHouse statement.")],
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
-) -> None:
+@click.command()
+@click.argument("sql")
+@options.form("table", "json", "csv")
+def query(sql: str, form: str) -> None:
     """Run read-only SQL on the views events, violations, traces and rejected.
 
+    SQL is one ClickHouse statement.
+
+    \b
     Example: execproof query "SELECT policy_id, count() FROM violations GROUP BY 1"
     """
     import json
@@ -33,9 +30,9 @@ def query(
     def flat(value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
 
-    if form is Format.JSON:
+    if form == "json":
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows]))
-    elif form is Format.CSV:
+    elif form == "csv":
         lines = ([spreadsheet_cell(flat(value)) for value in row] for row in [columns, *rows])
         if sys.stdout.isatty():
             lines = ([printable(str(value)) for value in line] for line in lines)

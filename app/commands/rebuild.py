@@ -2,14 +2,18 @@
 
 import sys
 
+import click
+
 from execproof.schemas.errors import InputError, Unavailable
 
 
+@click.command()
 def rebuild() -> None:
     """Fill the database, empty or restored from a backup, from Kafka's topics. Stop the workers first.
 
     Exits with 3 if some sealed traces could not be restored because their records have expired.
 
+    \b
     Example: EXECPROOF_DATABASE=execproof_new execproof rebuild
     """
     from rich.console import Console

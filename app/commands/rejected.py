@@ -1,30 +1,26 @@
 """`execproof rejected`: records that a worker refused."""
 
 import json
-from enum import StrEnum
-from typing import Annotated
 
-import typer
+import click
 
 from execproof.audit.text import printable
+from execproof.commands import options
 from execproof.commands.terminal import current_store, print_table
 from execproof.schemas.errors import InputError
 
-app = typer.Typer(no_args_is_help=True, help="List and replay the records that workers refused.")
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
+app = options.Commands("rejected", help="List and replay the records that workers refused.")
 
 
 @app.command("list")
-def list_(
-    limit: Annotated[int, typer.Option(min=1, help="How many of the newest to show.")] = 100,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
-) -> None:
+@click.option(
+    "--limit", type=click.IntRange(min=1), metavar="N", default=100, help="How many of the newest to show."
+)
+@options.form("table", "json")
+def list_(limit: int, form: str) -> None:
     """Show why each was refused, newest first.
 
+    \b
     Example: execproof rejected list --format json
     """
     columns = ("id", "time", "reason", "origin", "trace_id", "bytes")
@@ -35,38 +31,42 @@ def list_(
             " FROM rejected_rows FINAL ORDER BY time DESC, id LIMIT {limit:UInt64}",
             limit=limit,
         )
-    if form is Format.JSON:
+    if form == "json":
         print(json.dumps([dict(zip(columns, row, strict=True)) for row in rows]))
     elif rows:
         print_table(columns, rows)
     else:
         print("No record has been rejected.")
     if total > len(rows):
-        typer.echo(f"Showing {len(rows):,} of {total:,}; raise --limit for more.", err=True)
+        click.echo(f"Showing {len(rows):,} of {total:,}; raise --limit for more.", err=True)
 
 
 @app.command()
-def replay(ids: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None) -> None:
+@click.argument("ids", nargs=-1)
+def replay(ids: tuple[str, ...]) -> None:
     """Send again those that would now be accepted, as after enrolling a key. The others stay listed.
 
+    Without IDS, it tries them all.
+
+    \b
     Example: execproof rejected replay
     """
     from execproof.streams.replay import replay_rejected
 
     with current_store() as store:
-        sent, kept = replay_rejected(store, ids)
+        sent, kept = replay_rejected(store, list(ids) or None)
     print(f"Replayed {sent:,} records.")
     for reason, count in kept.most_common():
         print(f"Still refused, {count:,}: {printable(reason)}")
 
 
 @app.command()
-def drop(
-    ids: Annotated[list[str] | None, typer.Argument()] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Drop every one.")] = False,
-) -> None:
+@click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Drop every one.")
+def drop(ids: tuple[str, ...], everything: bool) -> None:
     """Remove records from the list for good, once they have been looked into.
 
+    \b
     Example: execproof rejected drop 5d41402abc4b2a76b9719d911017c592
     """
     from execproof.streams.replay import drop_rejected
@@ -74,4 +74,4 @@ def drop(
     if bool(ids) == everything:
         raise InputError("name the records to drop, or pass --all")
     with current_store() as store:
-        print(f"Dropped {drop_rejected(store, ids):,} records.")
+        print(f"Dropped {drop_rejected(store, list(ids) or None):,} records.")

@@ -1,26 +1,34 @@
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from execproof.commands.export import End, Only, Start, gather
+from execproof.commands import options
+from execproof.commands.export import end_option, gather, only_option, start_option
 from execproof.commands.terminal import current_store
 from execproof.schemas.errors import InputError
 
 
+@click.command()
+@click.argument("subject", required=False, metavar="[TRACE_ID|FILE]")
+@options.out
+@click.option("--trust", type=options.FILE, help="Read a bundle, and check it against this file.")
+@only_option
+@start_option
+@end_option
 def report(
-    subject: Annotated[
-        str | None, typer.Argument(help="A trace's id, or with --trust a bundle.", metavar="[TRACE_ID|FILE]")
-    ] = None,
-    out: Annotated[Path | None, typer.Option(help="The file to write; without it, standard output.")] = None,
-    trust: Annotated[Path | None, typer.Option(help="Read a bundle, and check it against this file.")] = None,
-    only: Only = None,
-    start: Start = None,
-    end: End = None,
+    subject: str | None,
+    out: Path | None,
+    trust: Path | None,
+    only: str | None,
+    start: str | None,
+    end: str | None,
 ) -> None:
     """Verify a trace, a period or a bundle, and write an HTML page that anyone can read and print.
 
+    Give a trace's id, a period, or a bundle with --trust.
+
+    \b
     Example: execproof report 4bf92f35 --out report.html
     """
     from execproof.anchoring.bundle import verify_file

@@ -2,11 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 from urllib.parse import SplitResult, urlsplit
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.schemas.errors import InputError, Unavailable
 
 DEFAULT_PORT = 8400
@@ -14,23 +14,27 @@ STOP_SECONDS = 5
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
+@click.command()
+@options.listening(DEFAULT_PORT)
+@click.option("--url", metavar="URL", help="Where people reach it, if through a proxy or by another name.")
+@click.option(
+    "--policies", type=options.PATH, help="The file or folder to edit. Default: the setting `policies`."
+)
+@click.option("--link/--no-link", default=True, help="Print a sign-in link with every role.")
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = DEFAULT_PORT,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    url: Annotated[
-        str | None, typer.Option(help="Where people reach it, if through a proxy or by another name.")
-    ] = None,
-    policies: Annotated[
-        Path | None, typer.Option(help="The file or folder to edit. Default: the setting `policies`.")
-    ] = None,
-    link: Annotated[bool, typer.Option(help="Print a sign-in link with every role.")] = True,
-    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, to serve HTTPS.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its key, if in another file.")] = None,
+    port: int,
+    host: str,
+    url: str | None,
+    policies: Path | None,
+    link: bool,
+    tls_cert: Path | None,
+    tls_key: Path | None,
 ) -> None:
     """Serve the dashboard, and print its sign-in link.
 
     Without Kafka it also stores, seals and anchors events as they arrive. Other commands still work.
 
+    \b
     Example: execproof serve --port 8400 --policies shop.yaml
     """
     import threading
@@ -46,8 +50,8 @@ def serve(
 
     settings = load_settings()
     edited = policies.absolute() if policies else settings.policies
-    for file in filter(None, (edited, tls_cert, tls_key)):
-        file.stat()
+    if edited:
+        edited.stat()
     sessions, stop = Sessions(settings.home, link), stop_on_signal()
     with listen(host, port) as listener, StoreAccess.shared(settings) as access:
         address = _address(url or url_of("localhost" if host in _EVERY_ADDRESS else host, listener, tls_cert))

@@ -1,21 +1,19 @@
 """`execproof ship`."""
 
 from contextlib import closing
-from typing import Annotated
 
-import typer
+import click
 
 from execproof.schemas.errors import Unavailable
 
 
-def ship(
-    follow: Annotated[
-        bool, typer.Option("--follow", help="Keep shipping, as a sidecar, until stopped.")
-    ] = False,
-    force: Annotated[bool, typer.Option("--force", hidden=True)] = False,  # accepted; nothing is held back
-) -> None:
+@click.command()
+@click.option("--follow", is_flag=True, help="Keep shipping, as a sidecar, until stopped.")
+@click.option("--force", is_flag=True, hidden=True)  # accepted; nothing is held back
+def ship(follow: bool, force: bool) -> None:
     """Send this home's spool to Kafka, including what dead processes left.
 
+    \b
     Example: EXECPROOF_HOME=/var/lib/agent execproof ship
     """
     import time

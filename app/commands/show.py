@@ -1,6 +1,6 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 from rich.text import Text
 
 from execproof.audit.text import printable, shorten
@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 _WIDTH = 200
 
 
-def show(
-    trace_id: Annotated[str, typer.Argument(help="The id, or its first six or more digits.")],
-    full: Annotated[bool, typer.Option("--full", help="Do not shorten long text.")] = False,
-) -> None:
+@click.command()
+@click.argument("trace_id")
+@click.option("--full", is_flag=True, help="Do not shorten long text.")
+def show(trace_id: str, full: bool) -> None:
     """Print one trace as a timeline.
 
+    The first six digits of TRACE_ID are enough.
+
+    \b
     Example: execproof show 4bf92f35
     """
     with current_store() as store:

@@ -2,21 +2,22 @@
 
 import json
 import logging
-from typing import Annotated
+import sys
 
-import typer
+import click
 
-from execproof.commands.rejected import Format
+from execproof.commands import options
 from execproof.commands.terminal import print_table
 
 
-def status(
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
-) -> None:
+@click.command()
+@options.form("table", "json")
+def status(form: str) -> None:
     """Say what is reachable, what waits, what was rejected and when the log was last anchored.
 
     Exits with 3 if something is down, 2 if a setting is wrong, and 1 if an anchor contradicts the log.
 
+    \b
     Example: execproof status --format json
     """
     from execproof.audit.status import check_all
@@ -25,11 +26,11 @@ def status(
     for library in ("clickhouse_connect", "urllib3"):  # the table says it once
         logging.getLogger(library).setLevel(logging.CRITICAL)
     checks = check_all(load_settings())
-    if form is Format.JSON:
+    if form == "json":
         print(
             json.dumps({one.name: {"state": one.state, "detail": one.detail} | one.figures for one in checks})
         )
     else:
         print_table(("part", "state", "detail"), ((one.name, one.state, one.detail) for one in checks))
     states = {check.state for check in checks}
-    raise typer.Exit(1 if "alarm" in states else 2 if "wrong" in states else 3 if "down" in states else 0)
+    sys.exit(1 if "alarm" in states else 2 if "wrong" in states else 3 if "down" in states else 0)

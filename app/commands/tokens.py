@@ -1,12 +1,14 @@
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
+
+from execproof.commands import options
 
 if TYPE_CHECKING:
     from execproof.schemas.tokens import Tokens
 
-app = typer.Typer(no_args_is_help=True, help="Give people and agents access to the dashboard and gateway.")
+app = options.Commands("tokens", help="Give people and agents access to the dashboard and gateway.")
 
 
 def _tokens() -> "Tokens":
@@ -17,19 +19,23 @@ def _tokens() -> "Tokens":
 
 
 @app.command()
-def create(
-    name: Annotated[str, typer.Argument(help="The person or agent. Their acts are recorded under it.")],
-    role: Annotated[
-        list[str] | None,
-        typer.Option(help="viewer (the default), approver, editor or agent. Repeat it for several."),
-    ] = None,
-    days: Annotated[float | None, typer.Option(help="Expire after this many days.")] = None,
-) -> None:
+@click.argument("name")
+@click.option(
+    "--role",
+    metavar="ROLE",
+    multiple=True,
+    help="viewer (the default), approver, editor or agent. Repeat it for several.",
+)
+@click.option("--days", type=float, metavar="N", help="Expire after this many days.")
+def create(name: str, role: tuple[str, ...], days: float | None) -> None:
     """Print a new token. It is shown this once; the home keeps only its hash.
 
+    NAME is the person or agent. Their acts are recorded under it.
+
+    \b
     Example: execproof tokens create risk-desk --role approver --days 90
     """
-    print(_tokens().create(name, role or ["viewer"], days))
+    print(_tokens().create(name, list(role) or ["viewer"], days))
     print("Keep this token: it cannot be shown again.", file=sys.stderr)
 
 
@@ -37,6 +43,7 @@ def create(
 def list_() -> None:
     """List the tokens' names and roles.
 
+    \b
     Example: execproof tokens list
     """
     from execproof.commands.terminal import print_table
@@ -56,9 +63,11 @@ def list_() -> None:
 
 
 @app.command()
-def revoke(name: Annotated[str, typer.Argument(help="As `tokens list` shows it.")]) -> None:
+@click.argument("name")
+def revoke(name: str) -> None:
     """End a token at once, with any browser session that it opened.
 
+    \b
     Example: execproof tokens revoke risk-desk
     """
     print(f"Revoked {_tokens().revoke(name).name}.")

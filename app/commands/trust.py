@@ -1,15 +1,17 @@
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
+
+from execproof.commands import options
 
 
-def trust(
-    out: Annotated[Path | None, typer.Option(help="The file to write; without it, standard output.")] = None,
-) -> None:
+@click.command()
+@options.out
+def trust(out: Path | None) -> None:
     """Write the public keys and anchors that an outsider pins. It holds no secret.
 
+    \b
     Example: execproof trust --out trust.json
     """
     from execproof.anchoring.trust import Trust

@@ -1,14 +1,14 @@
 import sys
 import time
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 from rich.text import Text
 
 from execproof.audit.text import printable
+from execproof.commands import options
 from execproof.commands.terminal import console
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 
@@ -19,31 +19,41 @@ if TYPE_CHECKING:
     from execproof.schemas.settings import Settings
 
 
-class Required(StrEnum):
-    SIGNED = "signed"
-    TIMESTAMPED = "timestamped"
-    WITNESSED = "witnessed"
-
-
+@click.command()
+@click.argument("file", type=options.FILE, required=False)
+@click.option("--trust", type=options.FILE, help="The keys and anchors to believe.")
+@click.option(
+    "--since", type=options.FILE, help="An earlier checkpoint or bundle, which the log must extend."
+)
+@click.option(
+    "--require",
+    type=options.choice("signed", "timestamped", "witnessed"),
+    default="signed",
+    help="Fail below this level.",
+)
+@click.option(
+    "--grace",
+    type=click.IntRange(min=0),
+    metavar="SECONDS",
+    default=0,
+    help="Let entries of the store's last so many seconds lack that level.",
+)
+@click.option("--save", type=options.FILE, help="Write the verified checkpoint, for a later --since.")
+@click.option("--offline", is_flag=True, help="Do not read the store's anchors back.")
 def verify(
-    file: Annotated[Path | None, typer.Argument(help="A bundle. Without one, the whole store.")] = None,
-    trust: Annotated[Path | None, typer.Option(help="The keys and anchors to believe.")] = None,
-    since: Annotated[
-        Path | None, typer.Option(help="An earlier checkpoint or bundle, which the log must extend.")
-    ] = None,
-    require: Annotated[Required, typer.Option(case_sensitive=False, help="Fail below this level.")] = (
-        Required.SIGNED
-    ),
-    grace: Annotated[
-        int, typer.Option(min=0, help="Let entries of the store's last so many seconds lack that level.")
-    ] = 0,
-    save: Annotated[
-        Path | None, typer.Option(help="Write the verified checkpoint, for a later --since.")
-    ] = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Do not read the store's anchors back.")] = False,
+    file: Path | None,
+    trust: Path | None,
+    since: Path | None,
+    require: str,
+    grace: int,
+    save: Path | None,
+    offline: bool,
 ) -> None:
     """Check a bundle offline, or the whole store.
 
+    FILE is a bundle from `export`. Without it, the whole store is checked.
+
+    \b
     Example: execproof verify proof.json --trust trust.json
     """
     from execproof.anchoring.anchors.base import Level

@@ -4,14 +4,14 @@ import re
 import sys
 import threading
 from datetime import timedelta
-from enum import StrEnum
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 from rich.text import Text
 
 from execproof.audit.text import printable
+from execproof.commands import options
 from execproof.commands.terminal import console
 from execproof.schemas.errors import InputError
 
@@ -21,26 +21,24 @@ if TYPE_CHECKING:
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
+@click.command()
+@click.option(
+    "--policy", metavar="PATTERN", default="*", help="Only these policy ids; * stands for any text."
+)
+@click.option("--agent", metavar="PATTERN", default="*", help="Only these agents; * stands for any text.")
+@click.option("--since", metavar="AGE", help="Begin this long ago, as in 90s, 15m, 2h or 7d. Default: now.")
+@click.option("--group", metavar="NAME", help="Go on where this consumer group stopped.")
+@click.option(
+    "--follow/--no-follow", default=True, help="Wait for more, or print those found so far and end."
+)
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="End after this many.")
+@options.form("text", "json", help="json is one object a line.")
 def watch(
-    policy: Annotated[str, typer.Option(help="Only these policy ids; * stands for any text.")] = "*",
-    agent: Annotated[str, typer.Option(help="Only these agents; * stands for any text.")] = "*",
-    since: Annotated[
-        str | None, typer.Option(help="Begin this long ago, as in 90s, 15m, 2h or 7d. Default: now.")
-    ] = None,
-    group: Annotated[str | None, typer.Option(help="Go on where this consumer group stopped.")] = None,
-    follow: Annotated[bool, typer.Option(help="Wait for more, or print those found so far and end.")] = True,
-    limit: Annotated[int | None, typer.Option(min=1, help="End after this many.")] = None,
-    form: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="json is one object a line.")
-    ] = Format.TEXT,
+    policy: str, agent: str, since: str | None, group: str | None, follow: bool, limit: int | None, form: str
 ) -> None:
     """Print violations as they happen, until Ctrl-C.
 
+    \b
     Example: execproof watch --policy 'refund_*' --since 1h
     """
     from execproof.commands.signals import stop_on_signal
@@ -73,8 +71,8 @@ def _age(text: str) -> timedelta:
     return timedelta(seconds=int(found[1]) * _UNITS[found[2]])
 
 
-def _print(violation: "Violation", form: Format) -> None:
-    if form is Format.JSON:
+def _print(violation: "Violation", form: str) -> None:
+    if form == "json":
         import json
 
         import msgspec

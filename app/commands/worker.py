@@ -5,13 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from execproof.commands import options
 from execproof.commands.signals import stop_on_signal
 from execproof.schemas.errors import Unavailable
 
@@ -21,27 +21,24 @@ if TYPE_CHECKING:
 Report = Callable[[str | None], None]
 
 
-class LogFormat(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-def worker(
-    policies: Annotated[
-        Path | None, typer.Option(help="Policies to audit with. Default: the setting `policies`.")
-    ] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(help="HOST:PORT of /health, /ready and /metrics. Default: 127.0.0.1, from 9464 up."),
-    ] = None,
-    log_format: Annotated[
-        LogFormat | None, typer.Option(help="Default: text in a terminal, else json.")
-    ] = None,
-) -> None:
+@click.command()
+@click.option(
+    "--policies", type=options.PATH, help="Policies to audit with. Default: the setting `policies`."
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="The address of /health, /ready and /metrics. Default: 127.0.0.1, from 9464 up.",
+)
+@click.option(
+    "--log-format", type=options.choice("text", "json"), help="Default: text in a terminal, else json."
+)
+def worker(policies: Path | None, listen: str | None, log_format: str | None) -> None:
     """Check, audit, store, seal and anchor events as they arrive, until SIGTERM or Ctrl-C.
 
     With Kafka set, workers share its partitions. Without, it follows this home's spool.
 
+    \b
     Example: execproof worker --policies shop.yaml
     """
     from execproof.commands.logs import log_to_stderr
@@ -49,7 +46,7 @@ def worker(
     from execproof.streams.access import StoreAccess
     from execproof.streams.health import Health
 
-    log_to_stderr(as_json=log_format is LogFormat.JSON if log_format else not sys.stderr.isatty())
+    log_to_stderr(as_json=log_format == "json" if log_format else not sys.stderr.isatty())
     settings, stop = load_settings(policies=policies), stop_on_signal()
     health = Health(settings)
     with StoreAccess.shared(settings) as access, health.serving(listen):

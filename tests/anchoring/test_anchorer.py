@@ -9,12 +9,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from manual import blocks
 from msgspec.structs import replace
 from services.anchor_peers import litewitness
 from services.authority import TimeStampAuthority
 from services.processes import wait_until
-from typer.testing import CliRunner
 
 from execproof.anchoring.anchors import rfc3161
 from execproof.anchoring.anchors.base import Level

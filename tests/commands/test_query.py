@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-from typer.main import get_command
 
 from execproof import Guard
 from execproof.cli import COMMANDS, build, main
@@ -80,4 +79,4 @@ def test_every_command_is_listed_and_has_an_example(run):
 
     listed = run("--help")
     assert [name for name in COMMANDS if name not in listed] == []
-    assert without_example(get_command(build()), []) == []
+    assert without_example(build(), []) == []

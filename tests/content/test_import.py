@@ -3,8 +3,8 @@ import json
 import socket
 
 import pytest
+from click.testing import CliRunner
 from manual import ROOT, blocks
-from typer.testing import CliRunner
 
 from execproof.cli import build
 from execproof.schemas.errors import InputError

@@ -2,8 +2,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 from manual import commands
-from typer.testing import CliRunner
 
 from execproof.commands.tokens import app
 from execproof.schemas.errors import InputError

@@ -7,7 +7,6 @@ from conformance.driver import recorded, steps
 from in_process import command
 from manual import ROOT, commands
 from services.gateway import EXAMPLES
-from typer.main import get_command
 
 from execproof import Guard
 from execproof.commands.gateway import app
@@ -39,9 +38,9 @@ def test_only_the_tracking_page_is_read(home):
 
 
 def test_the_page_names_every_option_and_path_and_its_commands_parse():
-    page, group = (ROOT / "docs/gateway.md").read_text("utf-8"), get_command(app)
-    options = {option.opts[0] for each in (group, group.commands["mcp"]) for option in each.params}
-    options = {name for name in options if name.startswith("--") and "completion" not in name}
+    page = (ROOT / "docs/gateway.md").read_text("utf-8")
+    options = {option.opts[0] for each in (app, app.commands["mcp"]) for option in each.params}
+    options = {name for name in options if name.startswith("--")}
     assert options - set(re.findall(r"--[a-z-]+", page)) == set()
     assert [path for path in documented_app().openapi()["paths"] if path not in page] == []
     used = {word for line in commands("docs/gateway.md") if line[0] == "gateway" for word in line}

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import pytest
+from click.testing import CliRunner
 from policy_helpers import ALLOW_ALL, CARD, EXAMPLES, Evidence, attempt, deny_unless, guard_of
 from pydantic import BaseModel, SecretStr
 from services.processes import wait_until
-from typer.testing import CliRunner
 
 from execproof import ApprovalPending, Denied, Guard
 from execproof.commands.approvals import app

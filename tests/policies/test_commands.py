@@ -4,9 +4,9 @@ import shlex
 import shutil
 
 import pytest
+from click.testing import CliRunner
 from manual import blocks
 from policy_helpers import ALLOW_ALL, EXAMPLES, NOW, deny_unless, text_of
-from typer.testing import CliRunner
 
 from execproof.commands.policy import app
 from execproof.policies.check import review

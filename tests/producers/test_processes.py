@@ -83,7 +83,7 @@ def test_an_agent_loads_no_server_code(home):
         "fastapi",
         "starlette",
         "httpx",
-        "typer",
+        "click",
     }
 
 
