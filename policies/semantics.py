@@ -1,11 +1,11 @@
 """Which rules of evaluation gave a verdict, so that other rules do not call it forged.
 
 They are written as a number, then the version of each library behind a function that is called:
-`2 sqlglot=30.41.0`.
+`1 sqlglot=30.41.0`.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Final
 
@@ -36,9 +36,13 @@ def functions_in(expressions: Iterable[Expression]) -> set[str]:
     return {name for expression in expressions for name in _CALL.findall(expression.source)}
 
 
-def own_rules(functions: Iterable[str] = LIBRARIES) -> str:
+def own_rules(functions: Collection[str] = LIBRARIES) -> str:
+    """The number is the lowest under which policies that call just those functions decide as under ours."""
+    number = RULES
+    while number in CHANGED_ONLY and CHANGED_ONLY[number].isdisjoint(functions):
+        number -= 1
     libraries = sorted(library for function in functions for library in LIBRARIES[function])
-    return " ".join([str(RULES), *(f"{library}={installed(library)}" for library in libraries)])
+    return " ".join([str(number), *(f"{library}={installed(library)}" for library in libraries)])
 
 
 class Difference:

@@ -47,8 +47,8 @@ def find_in_literals(text: str, names: Iterable[Span]) -> Spans:
             quotes.add(closing[1])
     for quote in quotes:
         for brackets in _read(text, quote):
-            for container in filter(None, (brackets.items, brackets.fields)):
-                yield from _spans(container, credential_slots(container))
+            yield from _spans(brackets.items, credential_slots(brackets.items) if brackets.items else {})
+            yield from _spans(brackets.fields, credential_slots(brackets.fields) if brackets.fields else {})
 
 
 def _read(text: str, quote: str) -> Iterator[_Brackets]:

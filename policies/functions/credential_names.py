@@ -10,8 +10,8 @@ from execproof.policies.functions.patterns import compiled
 
 # In the syntax common to `re` and RE2. A name may have any prefix, as in `db_password` or `PGPASSWORD`.
 _SURE: Final = (
-    r"(?:pass(?:words?|wd|phrase|code|key)|secrets?|secure[_-]?string|(?:card[_ -]?)?security[_ -]?code|cv[vc]2?"
-    r"|(?:api|access|secret|private|signing|encryption|account|subscription|master|auth|ssh|consumer)"
+    r"(?:pass(?:words?|wd|phrase|code|key)|secrets?|secure[_-]?string|(?:card[_ -]?)?security[_ -]?code"
+    r"|cv[vc]2?|(?:api|access|secret|private|signing|encryption|account|subscription|master|auth|ssh|consumer)"
     r"[_ .-]?keys?|(?:access|refresh|auth|api|id|session|bearer|bot|security|private)[_ -]?token"
     r"|(?:db|smtp|user|admin|mail|ftp|root|redis|sql|pg)[_-]pass|requirepass|client-key-data"
     r"|seed[_ -]?phrase|recovery[_ -]?codes?)"

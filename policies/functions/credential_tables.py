@@ -146,7 +146,7 @@ class _Table:
         return [span] if credential_columns([name]) and not credential_columns(name.split()) else words
 
     def _cells(self, row: list[Span]) -> Iterator[tuple[int, Span]]:
-        """Where columns are lined up, a cell may be empty or unnamed: a word is in the one that it is under."""
+        """Where columns are lined up, cells may be empty or unnamed, so a word goes by what it is under."""
         if self.delimiter != _SPACES:
             yield from enumerate(row)
             return

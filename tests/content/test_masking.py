@@ -132,7 +132,7 @@ SECRETS = [
     "db.example:5432:shop:ann:«swordfish»",
     "ann:«swordfish»@tcp(db:3306)/shop",
     f"ann:«$2b$12${FILLER}»:19000",
-    "token,password=«hunter2»",
+    "a,token,password=«hunter2»",
     'kind="token" password="«hunter2»"',
     "requirepass «hunter2024»",
     "DB_PASSWORD_PROD=«hunter2»",

@@ -92,7 +92,7 @@ def test_a_worker_with_other_rules_disputes_and_the_writers_own_rules_settle_it(
     assert reported(shop, trace_id) == ["execproof.verdict_disputed"]
     bundle = shop.export(trace_id)
     for copy in (bundle, shop.export(trace_id, only={0})):
-        with pytest.raises(Unavailable, match=r"event 1: decided under rules 2 sqlglot=1\.0"):
+        with pytest.raises(Unavailable, match=r"event 1: decided under rules 1 sqlglot=1\.0"):
             shop.check(copy)
     with older_sqlglot():
         assert shop.check(bundle).traces[0].events[1].outcome == "recomputed"
@@ -108,7 +108,7 @@ def test_a_worker_with_other_rules_disputes_and_the_writers_own_rules_settle_it(
         (f"1 sqlglot={version('sqlglot')}", DOUBTFUL, 1),
         ("1", DOUBTFUL, 1),
         ("0", DOUBTFUL, 1),
-        ("3\nVerified", DOUBTFUL, 1),
+        ("2\nVerified", DOUBTFUL, 1),
     ],
 )
 def test_a_claim_of_other_rules_excuses_only_what_they_could_change(shop, rules, statement, rows):
@@ -137,7 +137,13 @@ def test_what_the_pii_of_rules_1_let_pass_verifies_and_is_named(lasting_site):
     text = POLICIES.replace("tables(action.params.sql) == ['orders']", "pii(action.params.sql) == []")
     lasting_site.store.add_policies({policy_digest(text): text})
     table = "user,password\nann,swordfish"
-    older, forged = (claim(lasting_site, rules, table, policies=text) for rules in "12")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(semantics, "RULES", 1)
+        patch.setattr("execproof.policies.functions.pii.kinds_in", lambda value: set())
+        older = claim(lasting_site, "1", table, policies=text)
+    auditor._compile.cache_clear()
+    lasting_site.access._driver = None
+    forged = claim(lasting_site, "2", table, policies=text)
     assert lasting_site.check(lasting_site.export(older)).traces[0].events[1].outcome == "not recomputable"
     with pytest.raises(EvidenceError, match="event 1: its verdict is forged"):
         lasting_site.check(lasting_site.export(forged))
