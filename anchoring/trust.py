@@ -1,9 +1,9 @@
 """What a verifier believes in advance (format version 1): a log's name, public keys, and anchors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Final
+from typing import Annotated, Final, TypeVar
 
 import msgspec
 
@@ -13,6 +13,9 @@ from execproof.schemas.entries import Entry, Statement, entry_message
 from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.keys import LOG, WRITER, Keyring, KnownKey, PublicKey, Role
 from execproof.schemas.settings import Settings
+from execproof.schemas.stored import LogRow
+
+S = TypeVar("S")
 
 FORMAT: Final = "execproof-trust-v1"
 MAX_TRUST_BYTES: Final = 16 << 20
@@ -67,6 +70,15 @@ def authentic(index: int, entry: Entry, keys: Mapping[str, PublicKey]) -> Statem
         return entry.read()
     except (EvidenceError, ValueError, msgspec.DecodeError):
         return None
+
+
+def authentic_of(
+    kind: type[S], rows: Iterable[LogRow], keys: Mapping[str, PublicKey]
+) -> Iterator[tuple[LogRow, S]]:
+    """The rows that are authentic statements of this kind, each with its statement."""
+    for row in rows:
+        if isinstance(statement := authentic(row.index, row.entry, keys), kind):
+            yield row, statement
 
 
 def read_document(path: Path, limit: int) -> str:

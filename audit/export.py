@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from itertools import groupby
 
@@ -17,7 +17,7 @@ from execproof.anchoring.evidence import (
     policies_named,
 )
 from execproof.anchoring.merkle import HASH_SIZE, prove_consistency, prove_inclusion
-from execproof.anchoring.trust import Trust, authentic
+from execproof.anchoring.trust import Trust, authentic_of
 from execproof.audit.log_check import attest, check_since
 from execproof.audit.traces import find_trace
 from execproof.schemas.entries import Erasure, Notice, Seal
@@ -94,7 +94,7 @@ def period_evidence(store: Store, period: Period, since: Checkpoint | None = Non
     gatherer = _Gatherer(store)
     rows = store.log_rows("idx BETWEEN {low:UInt64} AND {stop:UInt64}", low=max(start - 1, 0), stop=stop)
     gatherer.rows |= {row.index: row for row in rows}
-    seals = gatherer.seals(row for row in rows if start <= row.index < stop)
+    seals = authentic_of(Seal, (row for row in rows if start <= row.index < stop), gatherer.keys)
     sizes = {seal.trace_id: seal.size for _, seal in sorted(seals, key=lambda pair: pair[1].size)}
     _check_size(sum(sizes.values()))
     evidence = gatherer.finish(gatherer.traces(sizes, stop), stop, since)
@@ -110,19 +110,15 @@ class _Gatherer:
         latest = store.latest_checkpoint()
         self.size, self._note = (latest.size, latest.note) if latest else (0, "")
         self._trust = Trust.of_home(store.settings)
-        self._keys = self._trust.keys_of(LOG)
+        self.keys = self._trust.keys_of(LOG)
         self.rows: dict[int, LogRow] = {}
-
-    def seals(self, rows: Iterable[LogRow]) -> list[tuple[LogRow, Seal]]:
-        read = ((row, authentic(row.index, row.entry, self._keys)) for row in rows)
-        return [(row, statement) for row, statement in read if isinstance(statement, Seal)]
 
     def traces(self, trace_ids: Collection[str], stop: int) -> list[TraceEvidence]:
         """As far as entries before `stop` seal them. Every seal goes in: the last may be of edited rows."""
         sizes: dict[str, int] = {}
         for ids in in_pages(trace_ids):
             where = "trace_id IN {ids:Array(String)} AND idx < {stop:UInt64}"
-            for row, seal in self.seals(self._store.log_rows(where, ids=ids, stop=stop)):
+            for row, seal in authentic_of(Seal, self._store.log_rows(where, ids=ids, stop=stop), self.keys):
                 sizes[seal.trace_id] = max(seal.size, sizes.get(seal.trace_id, 0))
                 self.rows[row.index] = row
         traces = {trace_id: TraceEvidence(trace_id, []) for trace_id in sizes}
@@ -148,12 +144,14 @@ class _Gatherer:
         # An erasure may be newer than the checkpoint that was read before the events.
         if latest := self._store.latest_checkpoint():
             self.size, self._note = latest.size, latest.note
-        for row in self._store.log_rows("kind = 'erasure' AND idx < {size:UInt64}", size=self.size):
-            if newest and isinstance(erasure := authentic(row.index, row.entry, self._keys), Erasure):
-                named = set(erasure.trace_ids)
-                left = {name: at for name, at in newest.items() if at >= erasure.before and name not in named}
-                if len(left) < len(newest):
-                    self.rows[row.index], newest = row, left
+        rows = self._store.log_rows("kind = 'erasure' AND idx < {size:UInt64}", size=self.size)
+        for row, erasure in authentic_of(Erasure, rows, self.keys):
+            named = set(erasure.trace_ids)
+            left = {name: at for name, at in newest.items() if at >= erasure.before and name not in named}
+            if len(left) < len(newest):
+                self.rows[row.index], newest = row, left
+            if not newest:
+                return
 
     def _entries(self) -> list[ProvedEntry]:
         needed: set[tuple[int, int]] = set()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from execproof.anchoring.anchors.base import Attestation, Level
+from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.evidence import Verified, add_tombstone, check_evidence
 from execproof.anchoring.trace_check import CheckedEvent, Grounds, PolicyTexts, TraceCheck
-from execproof.anchoring.trust import Trust, authentic
+from execproof.anchoring.trust import Trust, authentic_of
 from execproof.audit.columns import ColumnCheck, Copies, read_summaries, read_violations
 from execproof.audit.export import sealed_evidence
 from execproof.audit.traces import find_trace
@@ -31,10 +31,6 @@ class TraceProof:
     def level(self) -> Level | None:
         return self.sealed.level if self.sealed else None
 
-    @property
-    def attestations(self) -> list[Attestation]:
-        return self.sealed.attestations if self.sealed else []
-
 
 def verify_trace(store: Store, wanted: str) -> TraceProof:
     """Raises EvidenceError, for a forged verdict too. It never waits, writes or uses the network."""
@@ -56,9 +52,9 @@ def check_stored_trace(
     mine, keys = "trace_id = {id:String}", trust.keys_of(LOG)
     latest = store.latest_checkpoint()
     summaries = read_summaries(store, mine, 1, id=trace_id)
-    read = [(row.index, authentic(row.index, row.entry, keys)) for row in store.log_rows(mine, id=trace_id)]
-    seals = [(index, seal) for index, seal in read if isinstance(seal, Seal) and seal.trace_id == trace_id]
-    seals = sorted((dict(seals) | dict(known)).items())
+    logged = authentic_of(Seal, store.log_rows(mine, id=trace_id), keys)
+    found = {row.index: seal for row, seal in logged if seal.trace_id == trace_id}
+    seals = sorted((found | dict(known)).items())
     copies = Copies(summaries[0] if summaries else None, read_violations(store, mine, None, id=trace_id))
     rows = store.events(mine, id=trace_id)
     tombstones = Tombstones()
@@ -71,7 +67,6 @@ def check_stored_trace(
 
 
 def read_tombstones(store: Store, trust: Trust, tombstones: Tombstones, start: int = 0) -> None:
-    keys = trust.keys_of(LOG)
-    for row in store.log_rows("idx >= {start:UInt64} AND kind = 'erasure'", start=start):
-        if isinstance(erasure := authentic(row.index, row.entry, keys), Erasure):
-            add_tombstone(tombstones, row.index, erasure)
+    rows = store.log_rows("idx >= {start:UInt64} AND kind = 'erasure'", start=start)
+    for row, erasure in authentic_of(Erasure, rows, trust.keys_of(LOG)):
+        add_tombstone(tombstones, row.index, erasure)

@@ -15,11 +15,12 @@ import msgspec
 
 from execproof.anchoring.checkpoint import Checkpoint
 from execproof.anchoring.merkle import NodeReader
-from execproof.schemas.errors import EvidenceError
+from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.keys import PublicKey
 
 NAME_PATTERN = r"\A[a-z0-9][a-z0-9_-]{0,63}\Z"
 
+Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
@@ -63,7 +64,7 @@ class Tagged(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field=
 
 
 class Pin(Tagged, frozen=True):
-    name: Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
+    name: Name
 
     level: ClassVar[Level] = Level.SIGNED  # what a receipt reaches offline
     meaning: ClassVar[str]
@@ -100,6 +101,14 @@ class Anchor(Tagged, frozen=True):
     def held(self, log: Log) -> Iterable[Checkpoint]:
         """The checkpoints of this log that the service holds now."""
         raise NotImplementedError
+
+
+def read_saved(path: Path, shape: type[_Struct]) -> _Struct:
+    """A file in the home's `anchors` folder."""
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=shape)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def decode_exactly(raw: bytes, shape: type[_Struct], what: str) -> _Struct:

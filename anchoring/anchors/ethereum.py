@@ -41,10 +41,8 @@ class EthereumPin(Pin, frozen=True, tag="ethereum"):
     )
 
     def is_like(self, other: Pin) -> bool:
-        return isinstance(other, EthereumPin) and (self.chain_id, self.address) == (
-            other.chain_id,
-            other.address,
-        )
+        ours = self.chain_id, self.address
+        return isinstance(other, EthereumPin) and (other.chain_id, other.address) == ours
 
     def check(self, reply: bytes, note: str) -> Attestation:
         mined = decode_exactly(reply, _Mined, "the Ethereum receipt")

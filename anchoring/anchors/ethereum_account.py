@@ -16,7 +16,8 @@ from web3 import Web3
 from web3.exceptions import TransactionNotFound, Web3RPCError
 from web3.types import TxData
 
-from execproof.schemas.errors import InputError, Unavailable
+from execproof.anchoring.anchors.base import read_saved
+from execproof.schemas.errors import Unavailable
 from execproof.schemas.files import write_whole
 
 OUTBID_AFTER_SECONDS = 120.0
@@ -141,12 +142,7 @@ class Account:
 
     def _offers(self, nonce: int) -> list[_Offer]:
         path = self._folder / f"{nonce}.json"
-        try:
-            return msgspec.json.decode(path.read_bytes(), type=_Journal).offers
-        except FileNotFoundError:
-            return []
-        except msgspec.DecodeError as error:
-            raise InputError(f"{path}: {error}") from None
+        return read_saved(path, _Journal).offers if path.exists() else []
 
     def _save(self, nonce: int, offers: list[_Offer]) -> None:
         write_whole(self._folder / f"{nonce}.json", msgspec.json.encode(_Journal(1, offers)))

@@ -38,14 +38,7 @@ def write_files(
 def _openssl_command(folder: Path, pin: TimestampPin, reply: bytes, note: str) -> str:
     stamp = read_stamp(reply, note.encode(), roots := pin.certificates())
     top = stamp.chain(roots)[-1]
-    words = [
-        "openssl",
-        "ts",
-        "-verify",
-        "-data",
-        folder / "checkpoint.txt",
-        "-in",
-        folder / f"{pin.name}.tsr",
-    ]
-    words += ["-CAfile", folder / f"{pin.name}.pem", "-attime", str(int(stamp.time.timestamp()))]
+    words = ["openssl", "ts", "-verify", "-data", folder / "checkpoint.txt"]
+    words += ["-in", folder / f"{pin.name}.tsr", "-CAfile", folder / f"{pin.name}.pem"]
+    words += ["-attime", str(int(stamp.time.timestamp()))]
     return shlex.join(map(str, words if top.issuer == top.subject else [*words, "-partial_chain"]))

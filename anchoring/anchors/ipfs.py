@@ -49,9 +49,10 @@ class IpfsAnchor(Anchor, frozen=True, tag="ipfs"):
     def submit(self, note: str, log: Log) -> bytes:
         cid = content_id(note.encode())
         block = {"cid-codec": "raw", "mhtype": "sha2-256", "pin": "true"}
-        if cid.encode() not in self._call("block/put", params=block, files={"data": note.encode()}):
+        stored = remote.ask(self.url, "/api/v0/block/put", params=block, files={"data": note.encode()})
+        if cid.encode() not in stored:
             raise Unavailable(f"{self.place()} stored the checkpoint under another address")
-        self._call("pin/add", params={"arg": cid, "name": label(parse_checkpoint(note))})
+        remote.ask(self.url, "/api/v0/pin/add", params={"arg": cid, "name": label(parse_checkpoint(note))})
         return cid.encode()
 
     def held(self, log: Log) -> Iterator[Checkpoint]:
@@ -67,14 +68,8 @@ class IpfsAnchor(Anchor, frozen=True, tag="ipfs"):
                 if checkpoint := read_label(listed.name, log.origin):
                     yield checkpoint
 
-    def _call(self, command: str, **request: object) -> bytes:
-        status, body = remote.post(self.url, f"/api/v0/{command}", **request)
-        if status != 200:
-            raise remote.refusal(self.url, status, body)
-        return body
-
 
 def connect(name: str, url: str) -> IpfsAnchor:
     anchor = IpfsAnchor(IpfsPin(name), remote.checked_url(url))
-    anchor._call("version")
+    remote.ask(anchor.url, "/api/v0/version")
     return anchor

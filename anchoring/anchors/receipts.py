@@ -10,21 +10,20 @@ from typing import Annotated
 
 import msgspec
 
-from execproof.anchoring.anchors.base import NAME_PATTERN, Attestation, Level, Pin, decode_exactly
+from execproof.anchoring.anchors.base import Attestation, Level, Name, Pin, decode_exactly
 from execproof.anchoring.checkpoint import parse_checkpoint
 from execproof.schemas.errors import EvidenceError
 from execproof.schemas.keys import PublicKey, SigningKey
 
 MAX_RECEIPT_BYTES = 128 * 1024
 
-_Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
 _UNPINNED = "The trust file does not pin this anchor, so its receipt counts for nothing."
 
 
 class Receipt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: int
-    anchor: _Name
-    kind: _Name
+    anchor: Name
+    kind: Name
     reply: bytes
     key_id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     signature: bytes

@@ -7,18 +7,16 @@ import re
 from itertools import count
 from math import inf
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from filelock import FileLock
 from msgspec.structs import replace
 
-from execproof.anchoring.anchors.base import NAME_PATTERN
+from execproof.anchoring.anchors.base import NAME_PATTERN, read_saved
 from execproof.anchoring.anchors.kinds import AnyAnchor, AnyPin
 from execproof.schemas.errors import InputError
 from execproof.schemas.files import private_folder, write_whole
-
-_File = TypeVar("_File", bound=msgspec.Struct)
 
 
 class Configured(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -66,7 +64,7 @@ class Registry:
         if name not in (names := self.names()):
             raise InputError(f"there is no anchor {name!r}; known: {', '.join(names) or 'none'}")
         path = self.folder / f"{name}.json"
-        configured = _read(path, Configured)
+        configured = read_saved(path, Configured)
         if configured.name != name:
             raise InputError(f"{path}: holds the anchor {configured.name}; name the file after it")
         return configured
@@ -105,7 +103,7 @@ class Registry:
 
     def status(self, name: str) -> Status:
         path = self.folder / f"{name}.status"
-        return _read(path, Status) if path.exists() else Status()
+        return read_saved(path, Status) if path.exists() else Status()
 
     def set_status(self, name: str, status: Status) -> None:
         write_whole(self.folder / f"{name}.status", msgspec.json.encode(status))
@@ -117,10 +115,3 @@ class Registry:
         text = msgspec.json.format(msgspec.json.encode(configured))
         write_whole(self.folder / f"{configured.name}.json", text + b"\n")
         return configured
-
-
-def _read(path: Path, shape: type[_File]) -> _File:
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=shape)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise InputError(f"{path}: {error}") from None

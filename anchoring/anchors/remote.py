@@ -104,6 +104,14 @@ def post(url: str, path: str = "", **request: Any) -> tuple[int, bytes]:
         return response.status_code, body
 
 
+def ask(url: str, path: str = "", **request: Any) -> bytes:
+    """The body of a short reply, whose status must be 200."""
+    status, body = post(url, path, **request)
+    if status != 200:
+        raise refusal(url, status, body)
+    return body
+
+
 def require(extra: str, package: str) -> None:
     if find_spec(package) is None:
         raise Unavailable(

@@ -76,9 +76,7 @@ def _request(url: str, message: bytes, roots: Sequence[x509.Certificate]) -> tup
     """With no roots, the reply need only be sound in itself."""
     nonce = secrets.randbits(63)
     headers = {"Content-Type": "application/timestamp-query"}
-    status, reply = remote.post(url, content=build_request(message, nonce), headers=headers)
-    if status != 200:
-        raise remote.refusal(url, status, reply)
+    reply = remote.ask(url, content=build_request(message, nonce), headers=headers)
     try:
         stamp = read_stamp(reply, message, roots)
         stamp.chain(roots or [stamp.signer])
