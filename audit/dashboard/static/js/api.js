@@ -34,6 +34,11 @@ export async function get(path, parameters, signal) {
   return (await request(link(`/api${path}`, parameters), { signal })).json();
 }
 
+/** For suggestions, which are a convenience: the page works without them. */
+export function suggest(path, parameters, signal, use) {
+  get(path, parameters, signal).then(use, () => {});
+}
+
 export async function send(method, path, body, signal) {
   const headers = { "Content-Type": "application/json", "X-CSRF-Token": session.csrf };
   return (await request(`/api${path}`, { method, headers, body: JSON.stringify(body), signal })).json();

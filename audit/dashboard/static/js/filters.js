@@ -1,6 +1,6 @@
 // A bar of filters whose state is the page's URL, so that any view can be shared.
 
-import { get, link } from "./api.js";
+import { link, suggest } from "./api.js";
 import { h } from "./dom.js";
 import { field, offer, select } from "./parts.js";
 
@@ -98,12 +98,8 @@ export function filterBar(filters, defaultRange, signal, onChange) {
 
   showBounds();
   const lists = [...form.querySelectorAll("datalist")];
-  // Suggestions are a convenience: the filters work without them.
   if (lists.length)
-    get("/names", {}, signal).then(
-      (names) => lists.forEach((list) => offer(list, names[list.id])),
-      () => {},
-    );
+    suggest("/names", {}, signal, (names) => lists.forEach((list) => offer(list, names[list.id])));
   return { element: form, values, parameters, narrowed: () => Object.values(parameters()).some(Boolean) };
 }
 

@@ -150,6 +150,11 @@ export function empty(iconName, title, ...explanation) {
   return h("div.state.plain", icon(iconName), h("h2", title), h("p", explanation));
 }
 
+export function noTraces() {
+  const how = "Run an agent with a Guard, or bring in past conversations with ";
+  return empty("traces", "No traces yet", how, h("code", "execproof import FILE"), ".");
+}
+
 export function failure(error, retry) {
   const missing = error.status === 404;
   return h(

@@ -1,6 +1,6 @@
 // The list of rules, and the form for one of them.
 
-import { get } from "../api.js";
+import { suggest } from "../api.js";
 import { fill, h } from "../dom.js";
 import { sentence } from "../format.js";
 import { icon } from "../icons.js";
@@ -137,21 +137,16 @@ export function ruleForm({ rule, target, stage = "action" }, counters, signal, o
       h("span.chip.row", h("code.wrap", name), iconButton("cross", `Remove ${name}`, remove(name))),
     );
     fill(chosen, chips.length ? chips : h("span.muted", "Any tool"));
-    get("/fields", { tool: tools }, nextSuggestion()).then(
-      ({ fields }) => {
-        const always = [
-          ["agent", "text"],
-          ["trace.last_instruction", "text"],
-          ...counters.map((counter) => [counter, "number"]),
-        ];
-        known.fields = [...fields, ...always.map(([field, type]) => ({ field, type, values: [] }))];
-        offer(
-          fieldNames,
-          known.fields.map(({ field }) => field),
-        );
-      },
-      () => {},
-    ); // the form works without suggestions
+    suggest("/fields", { tool: tools }, nextSuggestion(), ({ fields }) => {
+      const always = [
+        ["agent", "text"],
+        ["trace.last_instruction", "text"],
+        ...counters.map((counter) => [counter, "number"]),
+      ];
+      known.fields = [...fields, ...always.map(([field, type]) => ({ field, type, values: [] }))];
+      const names = known.fields.map(({ field }) => field);
+      offer(fieldNames, names);
+    });
   }
 
   function read() {
@@ -172,9 +167,6 @@ export function ruleForm({ rule, target, stage = "action" }, counters, signal, o
   rule.conditions.forEach(addCondition);
   showTools();
   explain();
-  get("/names", {}, signal).then(
-    (names) => offer(toolNames, (known.tools = names.tools)),
-    () => {},
-  );
+  suggest("/names", {}, signal, (names) => offer(toolNames, (known.tools = names.tools)));
   return { element, read, focus: () => name.focus({ preventScroll: true }) };
 }

@@ -42,7 +42,7 @@ export function rulesPane(draft, signal, reveal) {
 
   function edit(entry) {
     const [before, replacing] = [draft.text, entry.rule.policy_id || null];
-    const problem = h("p.notice.warn", { role: "status", hidden: true });
+    const problem = h("p.notice.warn", { role: "status" });
     const form = ruleForm(entry, draft.checked.counters, signal, () => (written = write()));
 
     // Gives what keeps the form out of the draft, if anything does.
@@ -62,7 +62,6 @@ export function rulesPane(draft, signal, reveal) {
         trouble = sentence(error.message);
       }
       fill(problem, trouble);
-      problem.hidden = !trouble;
       return trouble;
     }
 

@@ -3,7 +3,7 @@ import { barChart, legend } from "../chart.js";
 import { fill, h, percent } from "../dom.js";
 import { filterBar, PERIOD } from "../filters.js";
 import { counted, number, relative, sentence } from "../format.js";
-import { badge, card, empty, facts, pageHead, show, VERDICTS } from "../parts.js";
+import { badge, card, empty, facts, noTraces, pageHead, show, VERDICTS } from "../parts.js";
 import { newestOnly } from "../tasks.js";
 
 const CALL_LAYERS = [...VERDICTS].map(([verdict, look]) => ({
@@ -61,13 +61,7 @@ function tiles(totals, waiting, period) {
 function nothing(data) {
   const state = data.log.size
     ? empty("clock", "Nothing in this period", h("a", { href: "/?range=all" }, "Show all time"))
-    : empty(
-        "traces",
-        "No traces yet",
-        "Run an agent with a Guard, or bring in past conversations with ",
-        h("code", "execproof import FILE"),
-        ".",
-      );
+    : noTraces();
   return [h("div.card", state), evidence(data)];
 }
 

@@ -1,4 +1,4 @@
-import { can, get, link, send } from "../api.js";
+import { can, get, link, send, suggest } from "../api.js";
 import { fill, h } from "../dom.js";
 import { addedLines, backtestView, diffView, historyView } from "../editor/results.js";
 import { rulesPane } from "../editor/rules.js";
@@ -125,9 +125,8 @@ async function edit(main, signal, path, file, others) {
     ),
     panel,
   );
-  get("/names", {}, signal).then(
-    ({ agents }) => agent.append(...agents.map((value) => h("option", { value }, value))),
-    () => {},
+  suggest("/names", {}, signal, ({ agents }) =>
+    agent.append(...agents.map((value) => h("option", { value }, value))),
   );
 
   async function check(delay) {

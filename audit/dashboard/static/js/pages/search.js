@@ -2,7 +2,7 @@ import { get, link } from "../api.js";
 import { fill, h } from "../dom.js";
 import { currentQuery, filterBar, pager, PERIOD } from "../filters.js";
 import { counted, duration, moment, number } from "../format.js";
-import { badge, empty, failure, loading, pageHead, table, time, traceUrl, VERDICTS } from "../parts.js";
+import { badge, empty, failure, loading, noTraces, pageHead, table, time, traceUrl, VERDICTS } from "../parts.js";
 import { newestOnly } from "../tasks.js";
 
 const PAGE = 25;
@@ -86,17 +86,7 @@ export function searchPage(main, signal) {
     else if (page.searched_to) fill(results, loading(), foot);
     else if (filters.narrowed())
       fill(results, empty("search", "No trace matches", h("a", { href: "/traces" }, "Clear the filters")));
-    else
-      fill(
-        results,
-        empty(
-          "traces",
-          "No traces yet",
-          "Run an agent with a Guard, or use ",
-          h("code", "execproof import FILE"),
-          ".",
-        ),
-      );
+    else fill(results, noTraces());
   }
 }
 

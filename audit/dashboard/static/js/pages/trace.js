@@ -33,7 +33,7 @@ export async function tracePage(main, signal, id) {
   const tree = buildTree(trace.steps);
   const mark = h("span", { role: "status" }, badge("plain", icon("shield"), "Verifying"));
   const growth = h("span");
-  const alarm = h("p.notice.bad", { hidden: true, role: "alert" });
+  const alarm = h("p.notice.bad", { role: "alert" });
   const detail = h("div.detail", { tabindex: 0, role: "region", "aria-label": "The selected step" });
   const nextStep = newestOnly(signal);
   let view = query.view === "timeline" ? "timeline" : "tree";
@@ -109,7 +109,6 @@ export async function tracePage(main, signal, id) {
     const found = await get(`${path}/verification`, { step }, signal);
     fill(mark, verificationBadge(found));
     fill(alarm, found.error && `This trace does not match its evidence: ${found.error}`);
-    alarm.hidden = !found.error;
     unfinished = found.status === "pending" || "unfinished" in (found.faults ?? {});
     return found;
   }
