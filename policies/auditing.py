@@ -71,7 +71,7 @@ class TraceTotals:
         return self._totals.get((policies.digest, demand.counter.name, *demand.series), ZERO)
 
     def add(self, policies: PolicySet, demand: Demand, call: tuple[bytes, object]) -> None:
-        if isinstance(demand.obstacle(), Unknown):
+        if isinstance(demand.obstacle, Unknown):
             self._lost.add((policies.digest, demand.counter.name))
         elif isinstance(demand.amount, Decimal) and not isinstance(demand.series, Doubt):
             key = (policies.digest, demand.counter.name, *demand.series)

@@ -15,10 +15,12 @@ from execproof.policies.scope import Scope
 from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, is_sensitive, to_decimal
 
 SECOND = 1_000_000
+MINUTE = 60 * SECOND
 DAY = 86_400 * SECOND
 KEEP_IDLE = 90 * DAY  # a trace's or session's totals and history are dropped after this long unchanged
-_UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
+_UNITS = {"s": SECOND, "m": MINUTE, "h": 3600 * SECOND, "d": DAY}
 _SHORTER_THAN_A_CARD = 10**11
+_BINARY = (float, int)
 _LARGEST = Decimal(10) ** 18
 
 
@@ -32,7 +34,7 @@ class Counter:
     def __init__(self, form: CounterForm, target: Expression, add: Expression, per: list[Expression]) -> None:
         self.form, self.target, self.add, self.per = form, target, add, per
         self.expressions = (target, add, *per)
-        self.name, self.window = form.name, form.window
+        self.name, self.window, self._timezone = form.name, form.window, form.timezone
         self.rolling = duration_of(form.window)
         self.keep = 3 * DAY if form.window == "day" else self.rolling + KEEP_IDLE
         self.only_successes = form.count == "successes"
@@ -53,7 +55,7 @@ class Counter:
         elif step.now is None:
             raise Unknown(f"the counter {self.name} needs the time of the call")
         else:
-            period = "" if self.rolling else _date(step.now // (60 * SECOND), self.form.timezone)
+            period = "" if self.rolling else _date(step.now // MINUTE, self._timezone)
         labels: tuple[str, ...] = (period,)
         for read in self._labels:
             value = read(scope)
@@ -62,7 +64,7 @@ class Counter:
 
     def amount(self, scope: Scope) -> Decimal:
         value = self._amount(scope)
-        if type(value) in (int, float) and 0 < value < _SHORTER_THAN_A_CARD:
+        if type(value) in _BINARY and 0 < value < _SHORTER_THAN_A_CARD:
             return Decimal(repr(value))
         if is_number(value):
             amount = to_decimal(value)
@@ -87,32 +89,30 @@ class Demand(msgspec.Struct, gc=False):
     counter: Counter
     series: tuple[str, ...] | Doubt
     amount: Decimal | Doubt | None  # None if the step only reads it
+    obstacle: Doubt | None  # why a step that should be counted cannot be
 
     @classmethod
     def of(cls, counter: Counter, counted: bool | None, scope: Scope) -> "Demand":
         """`counted` is None where the counter's target has yet to be evaluated."""
         series: tuple[str, ...] | Doubt
-        amount: Decimal | Doubt | None = None
+        obstacle = None
         try:
             series = counter.series(scope)
         except Doubt as doubt:
-            series = doubt.with_traceback(None)
+            series = obstacle = doubt.with_traceback(None)
         applies = counter.target.evaluate(scope) if counted is None else counted
-        if isinstance(applies, Unknown):
-            amount = applies
-        elif applies is not False:  # a target in doubt counts the step
-            try:
-                amount = counter.amount(scope)
-            except Doubt as doubt:
-                amount = doubt.with_traceback(None)
-        return cls(counter, series, amount)
-
-    def obstacle(self) -> Doubt | None:
-        """Why a step that should be counted cannot be."""
-        if self.amount is None or (type(self.amount) is Decimal and type(self.series) is tuple):
-            return None
-        doubts = [part for part in (self.amount, self.series) if isinstance(part, Doubt)]
-        return min(doubts, key=lambda doubt: isinstance(doubt, Unknown)) if doubts else None
+        if applies is False:  # a target in doubt counts the step
+            return cls(counter, series, None, None)
+        try:
+            if applies is not True and isinstance(applies, Unknown):
+                raise applies
+            return cls(counter, series, counter.amount(scope), obstacle)
+        except Doubt as doubt:
+            amount = doubt.with_traceback(None)
+        # What is certainly wrong outranks what is only not at hand.
+        if obstacle is None or isinstance(obstacle, Unknown) or not isinstance(amount, Unknown):
+            obstacle = amount
+        return cls(counter, series, amount, obstacle)
 
 
 def _fits(amount: Decimal) -> bool:

@@ -172,7 +172,8 @@ class Engine:
                     with suppress(Replaced):
                         ledger = Ledger(self.state, step)
                         ledger.note("succeeded", spans)
-                        if ledger.commit(decision.action_id or "done"):
+                        action_id = decision.action_id or "done"
+                        if not ledger.writes or self.state.commit(ledger.changes, action_id, step.now or 0):
                             break
             except Unavailable as error:
                 log.warning("a success is missing from the shared history: %s", error)
@@ -223,7 +224,7 @@ class Engine:
                     return self._decision(judgement, scope, enforce, approved, ledger.readings())
                 if spans:
                     ledger.note("attempted", spans)
-                if ledger.commit(action_id):
+                if not ledger.writes or self.state.commit(ledger.changes, action_id, step.now or 0):
                     decision = self._decision(judgement, scope, enforce, approved, ledger.counts)
                     decision.action_id, decision.held = action_id, ledger.held
                     return decision

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from decimal import Decimal
+from functools import reduce
 from operator import attrgetter
 from typing import Any
 
@@ -68,6 +69,7 @@ class Field:
         self._origin = ORIGINS[origin_of(path)][0]
         self._keys = path[len(origin_of(path)) :]
         self._types = _TYPES.get(use)
+        self._derived = use in ("has", "pii") or self.text == "now"  # CEL is not given the value itself
         self.counter = None
         self._reserved: list[Path] = []  # counters below this field, which a caller must not supply
         for name in counters if path[0] == "context" else ():
@@ -85,41 +87,36 @@ class Field:
             value = scope.totals.get(self.counter, UNKNOWN)
             if isinstance(value, Doubt):
                 raise value.with_traceback(None)
-        for key in self._keys:
-            if type(value) is not dict:
-                if value is not UNKNOWN and not (scope.hidden and holds_any(value, scope.hidden)):
-                    value = _MISSING
-                break
-            if key not in value:
-                if UNREAD in value:
-                    raise Doubt(f"{self.text} could not be read")
-                value = UNKNOWN if scope.hidden and holds_any(list(value), scope.hidden) else _MISSING
-                break
-            value = value[key]
+        try:
+            for key in self._keys:
+                value = value[key]
+        except (KeyError, TypeError):
+            value = self._absent(scope, value)
         if value is UNKNOWN or (scope.hidden and holds_any(value, scope.hidden)):
             raise Unknown(f"{self.text} is not at hand")
         if value is _MISSING and self.use != "has":
             raise Doubt(f"{self.text} is missing")
         return value
 
+    def _absent(self, scope: Scope, holder: Any) -> Any:
+        """Why `holder` lacks the path's next key: it never had it, or masking may have taken it."""
+        if type(holder) is dict:
+            if UNREAD in holder:
+                raise Doubt(f"{self.text} could not be read")
+            holder = list(holder)
+        return (
+            UNKNOWN if holder is UNKNOWN or (scope.hidden and holds_any(holder, scope.hidden)) else _MISSING
+        )
+
     def read(self, scope: Scope) -> Any:
         """The value as CEL takes it. Raises Doubt."""
         if scope.unfit and self.text in scope.unfit and self.use not in ("has", "pii"):
             raise Doubt(f"{self.text} is not a value that can be compared")
         value = self.raw(scope)
-        if self.use == "has":
-            return value is not _MISSING
-        if self.text == "now":
-            return to_datetime(value)
-        if self.use == "pii":
-            try:
-                return find_pii(scope, value, self.path[:1])
-            except ValueError as error:
-                raise Doubt(f"pii({self.text}): {error}") from None
-        for path in self._reserved:
-            value = _without(value, path)
+        if self._derived:
+            return self._derive(scope, value)
         try:
-            value = to_cel(value)
+            value = to_cel(reduce(_without, self._reserved, value) if self._reserved else value)
         except (Doubt, RecursionError) as doubt:
             scope.unfit += (self.text,)
             raise Doubt(f"{self.text} {doubt if isinstance(doubt, Doubt) else 'is too deep'}") from None
@@ -127,6 +124,16 @@ class Field:
         if self._types and type(value) not in self._types and value is not None:
             raise Doubt(f"{self.text} is not of type {self.use}")
         return value
+
+    def _derive(self, scope: Scope, value: Any) -> Any:
+        if self.use == "has":
+            return value is not _MISSING
+        if self.text == "now":
+            return to_datetime(value)
+        try:
+            return find_pii(scope, value, self.path[:1])
+        except ValueError as error:
+            raise Doubt(f"pii({self.text}): {error}") from None
 
 
 def _without(value: Any, path: Path) -> Any:

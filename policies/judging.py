@@ -90,10 +90,9 @@ def obstacle_to_counting(demands: Sequence[Demand], store_down: bool = False) ->
     """Why a call cannot be added to a counter that limits it. Such a call does not run."""
     found = None
     for demand in demands:
-        if demand.amount is not None and demand.counter.enforced:
-            doubt = Doubt(STORE_DOWN) if store_down else demand.obstacle()
-            if doubt is not None and (found is None or isinstance(found, Unknown)):
-                found = doubt
+        doubt = Doubt(STORE_DOWN) if store_down and demand.amount is not None else demand.obstacle
+        if doubt is not None and demand.counter.enforced and (found is None or isinstance(found, Unknown)):
+            found = doubt
     return found
 
 

@@ -13,7 +13,7 @@ from execproof.policies.scope import Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.state.base import Change, Replaced, State, read_entry, without
 from execproof.policies.step import Count, Step, user_id_of
-from execproof.policies.values import EXACT, Doubt
+from execproof.policies.values import EXACT
 from execproof.schemas.errors import Unavailable
 
 MAX_RACES = 1000  # each lost race means that another call went through
@@ -26,10 +26,6 @@ class Held(msgspec.Struct, frozen=True, gc=False):
     name: str  # of the counter; empty for a history fact
     key: str
     only_successes: bool = False
-
-
-def counter_key(state: State, set_name: str, counter: Counter, series: tuple[str, ...]) -> str:
-    return state.key("counter", set_name, counter.name, counter.window, *series)
 
 
 def _fact_key(state: State, step: Step, fact: str, span: str, tool: str) -> str:
@@ -61,7 +57,7 @@ class Ledger(msgspec.Struct, gc=False):
     counts: list[Count] = []  # as they are recorded if the step goes ahead
     held: list[Held] = []
     changes: list[Change] = []
-    writes: bool = False
+    writes: bool = False  # else the changes are only conditions, and need no commit
 
     def read(self, set_name: str, demand: Demand, scope: Scope, action_id: str) -> None:
         """Put the counter's total in the scope, and prepare the step's addition.
@@ -70,10 +66,10 @@ class Ledger(msgspec.Struct, gc=False):
         """
         counter, series, amount, now = demand.counter, demand.series, demand.amount, self.step.now or 0
         name = counter.name
-        if isinstance(series, Doubt):
+        if not isinstance(series, tuple):
             scope.totals[name] = series
             return
-        key = counter_key(self.state, set_name, counter, series)
+        key = self.state.key("counter", set_name, name, counter.window, *series)
         since = now - counter.rolling if counter.rolling else None
         stored = self.state.read(key, action_id if type(amount) is Decimal else "", since)
         ordinal, before = stored.ordinal, stored.total
@@ -108,10 +104,6 @@ class Ledger(msgspec.Struct, gc=False):
                 self.changes.append(Change(key, stored.ordinal, "0", "1", entry, expires, None, owner))
                 self.held.append(Held("", key))
                 self.writes = True
-
-    def commit(self, action_id: str) -> bool:
-        """False if another call changed a total first."""
-        return not self.writes or self.state.commit(self.changes, action_id, self.step.now or 0)
 
     def readings(self) -> list[Count]:
         """The counts as they are recorded if the step is blocked."""

@@ -6,13 +6,13 @@ from itertools import count
 
 import msgspec
 
+from execproof.policies.counters import Demand
 from execproof.policies.engine import Decision, Engine, LiveScope
 from execproof.policies.judging import AS_RECORDED, Judgement, evaluate
-from execproof.policies.ledger import counter_key
+from execproof.policies.ledger import Ledger
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
-from execproof.policies.state.base import Change
 from execproof.policies.state.memory import MemoryState
 from execproof.policies.step import ACTION_STAGE, Count, Step
 from execproof.policies.values import UNKNOWN, Doubt, Unknown
@@ -77,14 +77,16 @@ class Rehearsal(Engine):
 
     def set_total(self, step: Step, name: str, total: Decimal) -> None:
         """Make a counter stand at `total` for this step. Raises Doubt if the step has no key for it."""
-        counter, now = self.policies.counters[name], step.now or 0
-        key = counter_key(self.state, self.policies.name, counter, counter.series(Scope(step)))
-        stored, amount = self.state.read(key), str(total.copy_abs())
-        since = MAX_TIME if counter.rolling else None  # every earlier addition lapses
-        change = Change(
-            key, stored.ordinal, stored.total, amount, f"{stored.ordinal + 1} 0 {amount}", 0, since
-        )
-        self.state.commit([change], next(self._ids), now)
+        demand, ledger = Demand.of(self.policies.counters[name], False, Scope(step)), Ledger(self.state, step)
+        if isinstance(demand.series, Doubt):
+            raise demand.series
+        ledger.read(self.policies.name, demand, Scope(step), "")
+        (change,) = ledger.changes
+        change.total = str(total.copy_abs())
+        change.entry = f"{change.ordinal + 1} 0 {change.total}"
+        if change.since is not None:
+            change.since = MAX_TIME  # every earlier addition lapses
+        self.state.commit([change], next(self._ids), step.now or 0)
 
     def _scope(self, step: Step, plan: Plan) -> LiveScope:
         scope = _RehearsalScope(step)

@@ -44,21 +44,21 @@ def to_double(exact: Decimal) -> float:
 def to_cel(value: Any) -> Any:
     """Raises Doubt for what CEL would misread: NaN, infinity, huge integers and text with NUL."""
     kind = type(value)
-    if kind is str:
-        if "\0" in value:  # the CEL binding would cut the text there
-            raise Doubt("holds a NUL character")
-        return value
-    if kind is int:
-        if not -_INT64 <= value < _INT64:
-            raise Doubt("is out of range")
-        return value
     if kind is float:
         if not math.isfinite(value):
             raise Doubt("is not a finite number")
         return value
+    if kind is str:
+        if "\0" in value:  # the CEL binding would cut the text there
+            raise Doubt("holds a NUL character")
+        return value
     if kind is Decimal:
         # Typed as its JSON form reads back, so that a replay sees what the Guard saw.
         return to_cel(int(value)) if value.same_quantum(ZERO) else to_double(value)
+    if kind is int:
+        if not -_INT64 <= value < _INT64:
+            raise Doubt("is out of range")
+        return value
     if kind is bool or value is None:
         return value
     if kind is dict:

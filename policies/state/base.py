@@ -59,6 +59,7 @@ class Replaced(Unavailable):
 
 class State(ABC):
     remote = False  # whether it is reached over a network
+    _secret = b""  # once `secret` has fetched it
 
     @abstractmethod
     def secret(self) -> bytes:
@@ -66,7 +67,7 @@ class State(ABC):
 
     def key(self, *parts: str) -> str:
         """A keyed hash, so that neither the store nor the evidence shows what a key was made of."""
-        return _keyed_hash(self.secret(), parts)
+        return _keyed_hash(self._secret or self.secret(), parts)
 
     def owner(self, user_id: str) -> str:
         return self.key("user", user_id) if user_id else ""

@@ -58,8 +58,7 @@ class Database(sqlite3.Connection):
 
     def prepare(self, version: int) -> None:
         self.executescript(
-            "PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-            "PRAGMA secure_delete = ON; PRAGMA wal_autocheckpoint = 4000;"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
         )
         if steps := "".join(_MIGRATIONS[version:]):
             self.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {VERSION}; COMMIT;")

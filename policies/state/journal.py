@@ -14,6 +14,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from zlib import crc32
 
@@ -29,7 +30,7 @@ class Journal:
     """Only `is_behind` and `was_folded` may be called without the lock. Openers must take turns."""
 
     def __init__(self, path: Path, database: os.stat_result) -> None:
-        self._descriptor = descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         self._release = weakref.finalize(self, os.close, descriptor)
         self._release.atexit = False
         if not os.fstat(descriptor).st_size:  # like SQLite's own files, it is for the database's users
@@ -40,6 +41,8 @@ class Journal:
         # Real blocks, because a write to mapped memory on a full disk would end the process.
         while (missing := SIZE - os.fstat(descriptor).st_size) > 0:
             os.write(descriptor, bytes(missing))
+        self._try_lock = partial(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.unlock = partial(fcntl.flock, descriptor, fcntl.LOCK_UN)
         self._map = mmap.mmap(descriptor, SIZE)
         self._counters = memoryview(self._map)[:_START].cast("Q")
         self._appends = self._folds = -1  # as last seen
@@ -56,16 +59,13 @@ class Journal:
         waited = 0.0
         while True:
             try:
-                return fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return self._try_lock()
             except BlockingIOError:  # a blocking flock has no timeout, and the holder may be suspended
                 if waited > BUSY_SECONDS:
                     raise TimeoutError("another process is holding its lock") from None
                 pause = min(0.00005 + waited / 4, 0.005)
                 time.sleep(pause)
                 waited += pause
-
-    def unlock(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def rewind(self, generation: int) -> None:
         self._end, self._checksum, self._folds = _START, generation, self._counters[_FOLDS]

@@ -89,7 +89,15 @@ class SqliteState(State):
         return self._secret or self._use(lambda: self._secret)
 
     def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
-        return self._use(self._read, key, action_id, since)
+        with _lock:
+            series = None if action_id or self._busy else self._series.get(key)
+            if (
+                series is None
+                or self._journal.is_behind()
+                or (since is not None and since > series.loaded_to)
+            ):
+                return self._use(self._read, key, action_id, since)
+            return series.head if since is None else series.read("", since)
 
     def _read(self, key: str, action_id: str, since: int | None) -> Reading:
         journal = self._journal
@@ -208,7 +216,7 @@ class SqliteState(State):
 
     def close(self) -> None:
         with _lock:
-            self._secret = b""
+            self._secret, self._series = b"", {}
             self._opened.close()
 
 
