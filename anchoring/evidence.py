@@ -241,7 +241,7 @@ def _check_trace(
         events,
         trace.withheld,
         check.erased,
-        check.forged,
+        list(check.forged.values()),
         check.disputes,
         seal,
         entries[index],

@@ -48,6 +48,7 @@ class CheckedEvent(msgspec.Struct, gc=False):
 class Dispute(NamedTuple):
     """A verdict that was reached under other rules of evaluation, and that ours do not give."""
 
+    seq: int
     problem: str
     reported: bool  # the worker disputed it too
     beyond: bool  # this release cannot follow those rules at all
@@ -107,7 +108,9 @@ class TraceCheck:
         self.size = 0
         self.sealed = max((seal.size for _, seal in seals), default=0)
         self.erased = 0
-        self.forged: list[str] = []  # verdicts that the policies do not give, which the worker reported
+        self.forged: dict[
+            int, str
+        ] = {}  # by seq: verdicts that the policies do not give, as the worker reported
         self.disputes: list[Dispute] = []
         self.violations = 0
         self.chains = chains.Chains()
@@ -229,7 +232,7 @@ class TraceCheck:
             self._check_reported(row, again, recorded)
         shown = again if self._whole else {}
         if forgery := recorded.get(VERDICT_MISMATCH) or shown.get(VERDICT_MISMATCH):
-            self.forged.append(str(self.fault(row.seq, f"its verdict is forged: {forgery.reason}")))
+            self.forged[row.seq] = str(self.fault(row.seq, f"its verdict is forged: {forgery.reason}"))
             return MISMATCH
         if dispute := shown.get(VERDICT_DISPUTED):
             later = Difference(_record_of(row).rules).later
@@ -262,7 +265,7 @@ class TraceCheck:
                 raise self.fault(row.seq, f"it breaks {name}, which the record leaves out")
 
     def _dispute(self, row: StoredEvent, problem: str, *, reported: bool, beyond: bool) -> None:
-        self.disputes.append(Dispute(str(self.fault(row.seq, problem)), reported, beyond))
+        self.disputes.append(Dispute(row.seq, str(self.fault(row.seq, problem)), reported, beyond))
 
     def _check_seal(self, index: int, seal: Seal) -> None:
         """Step 7."""

@@ -37,7 +37,7 @@ def verify_trace(store: Store, wanted: str) -> TraceProof:
     trust, trace_id = Trust.of_home(store.settings), find_trace(store, wanted).trace_id
     check, events = check_stored_trace(store, trace_id, trust)
     if check.forged:
-        raise EvidenceError(check.forged[0])
+        raise EvidenceError(check.forged[min(check.forged)])
     evidence = sealed_evidence(store, trace_id)
     sealed = check_evidence(evidence, trust) if evidence else None
     if sealed:

@@ -62,10 +62,19 @@ class StoreReport:
     forged: list[str] = field(default_factory=list)  # the first few; each is on record as a violation
     disputes: int = 0  # steps that were judged under other rules of evaluation, and otherwise under ours
     disputed: list[str] = field(default_factory=list)  # the first few
+    new_forgery: str = ""  # with the next, the first that the worker flagged and that is not excused
+    new_dispute: str = ""
     anchored: list[Covered] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)  # one with an `error` could not be checked
     retired: list[str] = field(default_factory=list)  # anchors that could be asked, were they still in use
     lacking_since: dict[Level, int] = field(default_factory=dict)  # the time of the first entry without it
+
+    def check_verdicts(self) -> None:
+        advice = f"Once it is dealt with, --excuse {self.size} passes over all that is sealed so far"
+        if self.new_forgery:
+            raise EvidenceError(f"{self.new_forgery}. The record of it is intact. {advice}")
+        if self.new_dispute:
+            raise Unavailable(f"{unsettled(self.new_dispute)}. {advice}")
 
     def reach(self, level: Level) -> int:
         """How many entries of the log have this level."""
@@ -90,10 +99,30 @@ def verify_store(
     progress: Progress = lambda done, total: None,
     *,
     ask_anchors: bool = True,
+    excuse: int = 0,
 ) -> StoreReport:
-    """Raises EvidenceError, naming the first problems on a line each. Without `trust`, uses the home's."""
+    """Raises EvidenceError for a store that was changed or a verdict that is forged, as a bundle does."""
+    report = examine_store(store, trust, since, progress, ask_anchors=ask_anchors, excuse=excuse)
+    report.check_verdicts()
+    return report
+
+
+def examine_store(
+    store: Store,
+    trust: Trust | None,
+    since: Checkpoint | None,
+    progress: Progress,
+    *,
+    ask_anchors: bool,
+    excuse: int = 0,
+) -> StoreReport:
+    """Raises EvidenceError, naming the first problems on a line each. Without `trust`, uses the home's.
+
+    Verdicts that the worker flagged are left to `StoreReport.check_verdicts`, which passes over those that
+    the log's first `excuse` entries seal.
+    """
     with closing(Scratch()) as scratch:
-        check = _StoreCheck(store, trust, scratch, progress)
+        check = _StoreCheck(store, trust, scratch, progress, excuse)
         try:
             check.run(since, ask_anchors)
         except Unavailable as error:
@@ -105,7 +134,7 @@ def verify_store(
         check.problems.append(f"and {more:,} more")
     if check.problems:
         raise EvidenceError("\n".join(check.problems))
-    if check.obstacle:
+    if check.obstacle and not check.report.new_forgery:
         raise check.obstacle
     return check.report
 
@@ -122,7 +151,9 @@ def shows_sealed_traces_as_open(store: Store) -> bool:
 
 
 class _StoreCheck:
-    def __init__(self, store: Store, trust: Trust | None, scratch: Scratch, progress: Progress) -> None:
+    def __init__(
+        self, store: Store, trust: Trust | None, scratch: Scratch, progress: Progress, excuse: int
+    ) -> None:
         self.report = StoreReport()
         self.problems: list[str] = []
         self.failures = 0
@@ -131,6 +162,7 @@ class _StoreCheck:
         self._pinned = trust
         self._scratch = scratch
         self._progress = progress
+        self._excuse = excuse
         self._tombstones = Tombstones()
         self._sets = PolicyTexts(store.policy_text)
         self._counters = CounterTotals(self._sets.get)
@@ -266,14 +298,25 @@ class _StoreCheck:
         report.unerased += columns.unerased
         report.pending += check.size - max((seal.size for at, seal in seals if at < report.size), default=0)
         report.outcomes.update(outcomes)
-        report.forged += check.forged[: MAX_NAMED - len(report.forged)]
+        if check.forged or check.disputes:
+            excused = max((seal.size for at, seal in seals if at < self._excuse), default=0)
+            self._note_verdicts(check, excused)
+        if check.size == check.sealed:
+            report.faults.update(check.chains.faults())
+
+    def _note_verdicts(self, check: TraceCheck, excused: int) -> None:
+        report = self.report
+        for seq, problem in check.forged.items():
+            report.forged += [problem][: MAX_NAMED - len(report.forged)]
+            if seq >= excused:
+                report.new_forgery = report.new_forgery or problem
         for dispute in check.disputes:
             report.disputes += 1
             report.disputed += [dispute.problem][: MAX_NAMED - len(report.disputed)]
-            if dispute.beyond and not dispute.reported:
+            if dispute.reported and dispute.seq >= excused:
+                report.new_dispute = report.new_dispute or dispute.problem
+            elif dispute.beyond and not dispute.reported:
                 self.obstacle = self.obstacle or unsettled(dispute.problem)
-        if check.size == check.sealed:
-            report.faults.update(check.chains.faults())
 
     def _recheck(
         self, trace_id: str, seals: Sequence[tuple[int, Seal]], copies: Copies

@@ -38,6 +38,13 @@ if TYPE_CHECKING:
     default=0,
     help="Let entries of the store's last so many seconds lack that level.",
 )
+@click.option(
+    "--excuse",
+    type=click.IntRange(min=0),
+    metavar="ENTRIES",
+    default=0,
+    help="Pass over flagged verdicts that the first so many entries of the store's log seal.",
+)
 @click.option("--save", type=options.FILE, help="Write the verified checkpoint, for a later --since.")
 @click.option("--offline", is_flag=True, help="Do not read the store's anchors back.")
 def verify(
@@ -46,6 +53,7 @@ def verify(
     since: Path | None,
     require: str,
     grace: int,
+    excuse: int,
     save: Path | None,
     offline: bool,
 ) -> None:
@@ -62,7 +70,7 @@ def verify(
     from execproof.audit.outcome import describe_bundle, describe_store
     from execproof.schemas.settings import load_settings
 
-    pinned, unchecked = Trust.read(trust) if trust else None, []
+    pinned, unchecked, report = Trust.read(trust) if trust else None, [], None
     wanted, began = Level[require.upper()], time.time_ns() // 1000
     if file:
         if pinned is None:
@@ -73,13 +81,16 @@ def verify(
     else:
         settings = load_settings()
         earlier = read_since(since, pinned or Trust.of_home(settings)) if since else None
-        report = _verify_store(settings, pinned, earlier, offline)
+        report = _verify_store(settings, pinned, earlier, offline, excuse)
         level, note, (headline, lines) = report.level, report.note, describe_store(report)
         place = f"database {settings.database}" if settings.clickhouse else str(settings.home)
         lines.insert(0, ("store", place))
         unchecked = [str(reading.error) for reading in report.readings if reading.error]
         short = not report.meets(wanted, began - grace * 10**6) if grace else level < wanted
-    print_outcome("Intact" if unchecked or short else "Verified", headline, lines)
+    flagged = report and (report.new_forgery or report.new_dispute)
+    print_outcome("Intact" if unchecked or short or flagged else "Verified", headline, lines)
+    if report:
+        report.check_verdicts()
     if unchecked:
         raise Unavailable("could not rule out a rollback or a fork: " + "; ".join(unchecked))
     if short:
@@ -97,12 +108,12 @@ def print_outcome(word: str, headline: str, lines: Sequence[tuple[str, str]]) ->
 
 
 def _verify_store(
-    settings: "Settings", trust: "Trust | None", since: "Checkpoint | None", offline: bool
+    settings: "Settings", trust: "Trust | None", since: "Checkpoint | None", offline: bool, excuse: int
 ) -> "StoreReport":
     from rich.console import Console
     from rich.progress import Progress
 
-    from execproof.audit.store_check import shows_sealed_traces_as_open, verify_store
+    from execproof.audit.store_check import examine_store, shows_sealed_traces_as_open
     from execproof.streams.access import StoreAccess
 
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
@@ -114,11 +125,11 @@ def _verify_store(
 
         try:
             if not settings.kafka and shows_sealed_traces_as_open(store):
-                verify_store(store, trust, since, advance, ask_anchors=False)
+                examine_store(store, trust, since, advance, ask_anchors=False)
             access.catch_up()
         except Exception as error:  # a tampered store can stop the pipeline; the check then says why
             obstacle = error
-        report = verify_store(store, trust, since, advance, ask_anchors=not offline)
+        report = examine_store(store, trust, since, advance, ask_anchors=not offline, excuse=excuse)
     if obstacle:
         raise obstacle
     return report

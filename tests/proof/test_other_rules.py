@@ -96,7 +96,9 @@ def test_a_worker_with_other_rules_disputes_and_the_writers_own_rules_settle_it(
             shop.check(copy)
     with older_sqlglot():
         assert shop.check(bundle).traces[0].events[1].outcome == "recomputed"
-    assert not shop.verify().forged
+    with pytest.raises(Unavailable, match=f"{trace_id}, event 1: decided under rules"):
+        shop.verify()
+    assert not shop.verify(excuse=shop.store.log_size()).forged
 
 
 @pytest.mark.parametrize(
@@ -152,11 +154,11 @@ def test_what_the_pii_of_rules_1_let_pass_verifies_and_is_named(lasting_site):
 def test_a_claim_of_later_rules_never_verifies(shop, monkeypatch):
     trace_id = claim(shop, "999", rows=99)
     assert reported(shop, trace_id) == ["execproof.verdict_disputed"]
-    shop.verify()
-    monkeypatch.setattr(auditor._TraceJudge, "feed", lambda *_: [])
+    shop.verify(excuse=shop.store.log_size())
+    monkeypatch.setattr(auditor._TraceJudge, "feed", lambda *_: {})
     unreported = claim(shop, "999", rows=99)
     for attempt in (
-        shop.verify,
+        lambda: shop.verify(excuse=shop.store.log_size()),
         *(lambda one=one: shop.check(shop.export(one)) for one in (trace_id, unreported)),
     ):
         with pytest.raises(Unavailable, match="decided under rules 999"):

@@ -39,10 +39,28 @@ def test_a_forged_verdict_is_reported_by_the_worker_and_fails_offline(site):
             site.check(bundle)
     with pytest.raises(EvidenceError, match=named):
         verify_trace(site.store, forged)
-    assert named in run("verify")
+    for check_store in (site.verify, lambda: run("verify")):
+        with pytest.raises(EvidenceError, match=f"{named}.*--excuse {site.store.log_size()} "):
+            check_store()
     with pytest.raises(EvidenceError, match=named):
         run("report", forged, "--out", "report.html")
     assert "The check failed" in Path("report.html").read_text()
+
+
+def test_excusing_a_known_forgery_hides_no_new_one_and_no_tampering(site):
+    site.converse()
+    known = site.claim_refund(900, key="a")
+    size = site.store.log_size()
+    assert all(words in run("verify", "--excuse", size) for words in ("Verified", "FORGED", known))
+    with pytest.raises(EvidenceError, match=known):
+        site.verify(excuse=size - 1)
+    new = site.claim_refund(900, key="b")
+    with pytest.raises(EvidenceError, match=f"{new}, event 1: its verdict is forged"):
+        site.verify(excuse=size)
+    site.store.command(f"DELETE FROM event_rows WHERE trace_id = '{known}' AND seq = 0")
+    for excuse in (0, site.store.log_size()):
+        with pytest.raises(EvidenceError, match=f"{known}, event 0: it is missing"):
+            site.verify(excuse=excuse)
 
 
 def test_a_worker_that_looks_away_is_caught(site, monkeypatch):
