@@ -26,7 +26,6 @@ from execproof.schemas.findings import BUILT_IN
 from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import Store
 
-_PAGE = 20_000
 _GOES_AHEAD = (ALLOW, ALERT)
 _CAUSES = (NOT_ALLOWED, UNCOUNTED)
 
@@ -84,19 +83,13 @@ def backtest(
 def _stored_events(
     store: Store, since: int, until: int | None, progress: Callable[[int], None] | None
 ) -> Iterator[StoredEvent]:
-    start = "fromUnixTimestamp64Micro({started:Int64}, 'UTC')"
-    where = f"started >= {start} AND (started, trace_id, seq) > ({start}, {{trace:String}}, {{seq:UInt64}})"
+    where = f"started >= fromUnixTimestamp64Micro({since:d}, 'UTC')"
     if until is not None:
         where += f" AND started < fromUnixTimestamp64Micro({until:d}, 'UTC')"
-    page = store.events(where, _PAGE, started=since, trace="", seq=0)
-    while page:
+    for page in store.event_pages(where):
         yield from page
         if progress:
             progress(len(page))
-        if len(page) < _PAGE:
-            return
-        last = page[-1]
-        page = store.events(where, _PAGE, started=last.started, trace=last.event.trace_id.hex(), seq=last.seq)
 
 
 def _in_time_order(rows: Iterable[StoredEvent], interleave: bool) -> Iterator[tuple[StoredEvent, _Trace]]:

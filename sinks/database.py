@@ -108,6 +108,12 @@ class Database:
         with reaching_clickhouse():
             return self.client.query(sql, parameters=parameters, column_formats=dict(_BINARY)).result_rows
 
+    def columns(self, sql: str, **parameters: Any) -> Sequence[Sequence[Any]]:
+        """As `select`, but by column, which is how the engine sends them. Empty if there are no rows."""
+        with reaching_clickhouse():
+            found = self.client.query(sql, parameters=parameters, column_formats=dict(_BINARY)).result_columns
+        return found if found and len(found[0]) else []
+
     def value(self, sql: str, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
         rows = self.select(sql, **parameters)

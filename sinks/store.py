@@ -1,7 +1,8 @@
 """Typed reads and writes of the store's tables."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress, count, repeat
 from time import time_ns
 from typing import Any
 
@@ -24,21 +25,30 @@ from execproof.sinks.database import Database
 from execproof.sinks.tables import migrate
 
 IDS_A_QUERY = 2000  # keeps a parameter under ClickHouse's limit of 128 KiB for an HTTP field
+PAGE_ROWS = 16_000
+PAGE_BYTES = 16 << 20  # of large values in a page, unless it holds a single row
 
 _EVENT = (
     "started", "trace_id", "seq", "writer", "position", "time", "kind", "agent", "tool", "verdict", "flags",
     "salt", "detail", "content", "previous", "commitment", "user_id", "session",
     "run_first", "key_id", "recovered", "signature", "findings",
 )  # fmt: skip
+_EVENT_ORDER = "started, trace_id, seq"
+_AT = "fromUnixTimestamp64Micro({_at:Int64}, 'UTC')"
+_AFTER = f"started >= {_AT} AND ({_EVENT_ORDER}) > ({_AT}, {{_id:String}}, {{_seq:UInt64}})"
 _TRACE = ("trace_id", "started", "agent", "user_id", "session", "events", "partition")
 _LOG = ("idx", "topic_offset", "logged", "statement", "key_id", "signature", "nodes")
+_TRACE_ID = re.compile("[0-9a-f]{32}")
 _UNSIGNED = RunSignature(0, "", False, b"")
 _findings = msgspec.json.Decoder(tuple[Finding, ...]).decode
 
 
-def _selection(columns: Iterable[str]) -> str:
+def _query(table: str, columns: Iterable[str], where: str, order: str, limit: int | None) -> str:
     times = ("started", "time", "logged")
-    return ", ".join(f"toUnixTimestamp64Micro({name})" if name in times else name for name in columns)
+    selection = ", ".join(f"toUnixTimestamp64Micro({name})" if name in times else name for name in columns)
+    return f"SELECT {selection} FROM {table} FINAL WHERE {where} ORDER BY {order}" + (
+        f" LIMIT {limit:d}" if limit else ""
+    )
 
 
 def _fields(items: Iterable[msgspec.Struct]) -> Iterator[Any]:
@@ -51,6 +61,18 @@ def _fields(items: Iterable[msgspec.Struct]) -> Iterator[Any]:
 def in_pages(ids: Collection[str]) -> Iterator[list[str]]:
     listed = list(ids)
     return (listed[at : at + IDS_A_QUERY] for at in range(0, len(listed), IDS_A_QUERY))
+
+
+def page_lengths(sizes: Iterable[int]) -> list[int]:
+    """Weighing rows costs nearly as much as reading them, so one weighing serves all the pages in it."""
+    lengths, weight = [0], 0
+    for size in sizes:
+        weight += size
+        if weight > PAGE_BYTES and lengths[-1]:
+            lengths.append(0)
+            weight = size
+        lengths[-1] += 1
+    return lengths
 
 
 class Store(Database):
@@ -73,25 +95,44 @@ class Store(Database):
         limit: int | None,
         parameters: dict[str, Any],
     ) -> Sequence[Sequence[Any]]:
-        sql = f"SELECT {_selection(columns)} FROM {table} FINAL WHERE {where} ORDER BY {order}"
-        return self.select(sql + (f" LIMIT {limit:d}" if limit else ""), **parameters)
+        return self.select(_query(table, columns, where, order, limit), **parameters)
 
     def add_events(self, rows: Iterable[StoredEvent]) -> None:
         self.insert("event_rows", _EVENT, chain.from_iterable(map(_event_values, rows)))
 
     def events(self, where: str, limit: int | None = None, **parameters: Any) -> list[StoredEvent]:
         """In the table's order, `(started, trace_id, seq)`, so each trace's events are together."""
-        rows = self._rows("event_rows", _EVENT, where, "started, trace_id, seq", limit, parameters)
-        return list(map(_stored_event, rows))
+        columns = self.columns(_query("event_rows", _EVENT, where, _EVENT_ORDER, limit), **parameters)
+        return _stored_events(columns) if columns else []
+
+    def event_pages(self, where: str = "1", **parameters: Any) -> Iterator[list[StoredEvent]]:
+        """The same, in pages of bounded size. None is empty."""
+        rest, weight = where, ["length(content) + length(detail)"]
+        while sizes := self.columns(
+            _query("event_rows", weight, rest, _EVENT_ORDER, PAGE_ROWS), **parameters
+        ):
+            lengths = page_lengths(sizes[0])
+            # One row more than was weighed shows whether any has come since, without another query.
+            lengths[-1] += len(sizes[0]) < PAGE_ROWS
+            for length in lengths:
+                if page := self.events(rest, length, **parameters):
+                    rest, last = f"({where}) AND {_AFTER}", page[-1]
+                    parameters |= {"_at": last.started, "_id": last.event.trace_id.hex(), "_seq": last.seq}
+                    yield page
+                if len(page) < length:
+                    return
+                del page
 
     def events_of(self, traces: Sequence[TraceSummary]) -> Iterator[StoredEvent]:
         by_id = {trace.trace_id: trace.started for trace in traces}
         for ids in in_pages(by_id):
-            yield from self.events(
-                "started IN (SELECT fromUnixTimestamp64Micro(arrayJoin({starts:Array(Int64)}), 'UTC'))"
-                " AND trace_id IN {ids:Array(String)}",
-                starts=[by_id[trace_id] for trace_id in ids],
-                ids=ids,
+            yield from chain.from_iterable(
+                self.event_pages(
+                    "started IN (SELECT fromUnixTimestamp64Micro(arrayJoin({starts:Array(Int64)}), 'UTC'))"
+                    " AND trace_id IN {ids:Array(String)}",
+                    starts=[by_id[trace_id] for trace_id in ids],
+                    ids=ids,
+                )
             )
 
     def add_traces(self, traces: Iterable[TraceSummary]) -> None:
@@ -140,6 +181,14 @@ class Store(Database):
 
     def log_size(self) -> int:
         return int(self.value("SELECT idx + 1 FROM log_rows ORDER BY idx DESC LIMIT 1") or 0)
+
+    def owes_seals_or_checkpoint(self) -> bool:
+        return bool(
+            self.value(
+                "SELECT 1 FROM trace_rows FINAL WHERE events > seal.1 LIMIT 1 UNION ALL"
+                " SELECT 1 FROM log_rows WHERE idx >= (SELECT max(size) FROM checkpoint_rows) LIMIT 1"
+            )
+        )
 
     def read_nodes(self, nodes: Sequence[tuple[int, int]]) -> list[bytes]:
         """Hashes of the log's `(level, index)` subtrees. Each is kept with the last leaf under it."""
@@ -191,13 +240,26 @@ def _event_values(row: StoredEvent) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def _stored_event(row: Sequence[Any]) -> StoredEvent:
-    try:
-        event = Event(bytes.fromhex(row[1]), *row[3:16])
-        findings = _findings(row[22]) if row[22] else ()
-        if len(event.trace_id) != 16 or event.trace_id.hex() != row[1]:
-            raise ValueError("its trace id is not 32 lower-case hex digits")
-    except (ValueError, msgspec.DecodeError) as error:
-        raise EvidenceError(f"trace {row[1]!r}, event {row[2]}: the row cannot be read: {error}") from None
-    signed = RunSignature(row[18], row[19], bool(row[20]), row[21]) if row[21] else None
-    return StoredEvent(event, row[0], row[2], row[16], row[17], signed, findings)
+def _stored_events(columns: Sequence[Sequence[Any]]) -> list[StoredEvent]:
+    started, trace_ids, seqs, *own, user_ids, sessions, firsts, key_ids, recovered, signatures, found = (
+        columns
+    )
+
+    def unreadable(at: int, problem: object) -> EvidenceError:
+        return EvidenceError(f"trace {trace_ids[at]!r}, event {seqs[at]}: the row cannot be read: {problem}")
+
+    raw_ids = {}
+    for trace_id in dict.fromkeys(trace_ids):
+        if not _TRACE_ID.fullmatch(trace_id):
+            raise unreadable(trace_ids.index(trace_id), "its trace id is not 32 lower-case hex digits")
+        raw_ids[trace_id] = bytes.fromhex(trace_id)
+    events = map(Event, map(raw_ids.__getitem__, trace_ids), *own)
+    rows = list(map(StoredEvent, events, started, seqs, user_ids, sessions, repeat(None), repeat(())))
+    for at in compress(count(), signatures):
+        rows[at].signed = RunSignature(firsts[at], key_ids[at], bool(recovered[at]), signatures[at])
+    for at in compress(count(), found):
+        try:
+            rows[at].findings = _findings(found[at])
+        except (ValueError, msgspec.DecodeError) as error:
+            raise unreadable(at, error) from None
+    return rows

@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
 from execproof.schemas.entries import Entry, Statement
 from execproof.schemas.errors import ExecproofError, InputError
@@ -13,8 +14,10 @@ from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import Settings
 from execproof.sinks.store import Store
 from execproof.spool.reader import SpoolReader
-from execproof.streams.embedded import EmbeddedDriver
 from execproof.streams.turns import Turn
+
+if TYPE_CHECKING:
+    from execproof.streams.embedded import EmbeddedDriver
 
 POLL_SECONDS = 0.05
 
@@ -80,7 +83,9 @@ class StoreAccess:
                     self._let_go()
 
     @contextmanager
-    def _driven(self) -> Iterator[EmbeddedDriver]:
+    def _driven(self) -> Iterator["EmbeddedDriver"]:
+        from execproof.streams.embedded import EmbeddedDriver  # slow, and most commands find nothing to do
+
         with self.use() as store, self._driving:
             if self._driver is None:
                 driver = EmbeddedDriver(self.settings, store, lambda: self.on_critical())
@@ -90,22 +95,33 @@ class StoreAccess:
 
     def catch_up(self, progress: Callable[[int], None] | None = None, *, seal: bool = True) -> None:
         """Embedded: store the spool and seal every trace, or without `seal` the idle ones."""
-        if self._turn:
+        if self._turn and (self._driver or self._is_behind()):
             with self._driven() as driver:
                 driver.catch_up(progress)
                 driver.pipeline.seal_all() if seal else driver.pipeline.tick()
+
+    def backlog(self) -> int:
+        """Bytes of the spool that `catch_up` would store."""
+        return self._spool.backlog() if self._turn else 0
+
+    @cached_property
+    def _spool(self) -> SpoolReader:
+        return SpoolReader(self.settings.home / "spool", Keyring(self.settings.home).writer_key())
+
+    def _is_behind(self) -> bool:
+        with self.use() as store:
+            return bool(self.backlog()) or store.owes_seals_or_checkpoint()
 
     def keep_up(self, stop: threading.Event) -> None:
         """Embedded: follow the spool and seal idle traces until `stop` is set."""
         if not self._turn:
             stop.wait()
             return
-        spool = SpoolReader(self.settings.home / "spool", Keyring(self.settings.home).writer_key())
         next_visit = 0.0
         while not stop.wait(POLL_SECONDS):
             now = time.monotonic()
             try:
-                if spool.backlog() or now >= next_visit:
+                if self.backlog() or now >= next_visit:
                     self.catch_up(seal=False)
                     next_visit = now + self.settings.idle_seconds
                 elif self._driver:

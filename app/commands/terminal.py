@@ -40,17 +40,12 @@ def current_store(settings: "Settings | None" = None) -> Iterator["Store"]:
     """The store, caught up with the spool; with a progress bar where that takes a while."""
     from rich.progress import Progress
 
-    from execproof.schemas.keys import Keyring
     from execproof.schemas.settings import load_settings
-    from execproof.spool.reader import SpoolReader
     from execproof.streams.access import StoreAccess
 
-    settings = settings or load_settings()
-    backlog = 0
-    if not settings.kafka:
-        backlog = SpoolReader(settings.home / "spool", Keyring(settings.home).writer_key()).backlog()
-    quiet = backlog < _SLOW_BYTES or not sys.stderr.isatty()
-    with StoreAccess.shared(settings) as access, access.use() as store:
+    with StoreAccess.shared(settings or load_settings()) as access, access.use() as store:
+        backlog = access.backlog()
+        quiet = backlog < _SLOW_BYTES or not sys.stderr.isatty()
         with Progress(console=Console(stderr=True), transient=True, disable=quiet) as progress:
             task = progress.add_task("Storing new events", total=backlog)
             access.catch_up(lambda size: progress.advance(task, size))

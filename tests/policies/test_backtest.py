@@ -2,7 +2,6 @@ import json
 
 from policy_helpers import ALLOW_ALL, attempt, deny_unless, guard_of, text_of
 
-from execproof.audit import backtest as module
 from execproof.audit.backtest import backtest
 from execproof.policies.sets import PolicySet
 from execproof.streams.access import open_store
@@ -34,7 +33,7 @@ def test_retail_history_gives_the_same_violations_and_changes_nothing(home, shar
 
 
 def test_counters_replay_in_time_order_across_overlapping_traces(home, monkeypatch):
-    monkeypatch.setattr(module, "_PAGE", 4)
+    monkeypatch.setattr("execproof.sinks.store.PAGE_ROWS", 4)
     guard = guard_of(*limit(10), counters=[SPENT])
     with guard.trace(user="u1") as slow:
         with guard.trace(user="u1") as quick:

@@ -282,8 +282,9 @@ def test_the_restored_store_passes_whatever_the_page_size(recorded, monkeypatch)
     whole = recorded.verify()
     assert (whole.traces, whole.events, whole.violations, whole.totals, whole.pending) == (3, 21, 3, 6, 0)
     assert str(whole.level) == "timestamped"
-    monkeypatch.setattr(pages, "ROWS", 2)
-    monkeypatch.setattr(pages, "BYTES", 100)
+    monkeypatch.setattr(pages, "PAGE_ROWS", 2)
+    monkeypatch.setattr("execproof.sinks.store.PAGE_ROWS", 2)
+    monkeypatch.setattr("execproof.sinks.store.PAGE_BYTES", 100)
     monkeypatch.setattr(log_check, "PAGE", 2)
     seen = []
     assert recorded.verify(progress=lambda *step: seen.append(step)) == whole

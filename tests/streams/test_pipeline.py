@@ -2,20 +2,22 @@ import threading
 import time
 from copy import copy
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from evidence import rows
+from msgspec.structs import replace
 
-from execproof.schemas.entries import Entry, Erasure, Notice
+from execproof.schemas.entries import Entry, Erasure, Notice, Seal
 from execproof.schemas.errors import EvidenceError, Unavailable
-from execproof.schemas.events import IMPORTED, JSON, WHOLE
+from execproof.schemas.events import IMPORTED, JSON, WHOLE, to_json
 from execproof.schemas.keys import Keyring, SigningKey
 from execproof.schemas.settings import load_settings
 from execproof.sinks.store import Store
 from execproof.spool.chain import Chain, sign_runs
 from execproof.streams.access import StoreAccess
 from execproof.streams.embedded import EmbeddedDriver
-from execproof.streams.log import Sequencer
+from execproof.streams.log import Sequencer, sign_entries
 
 TRACE = b"t" * 16
 
@@ -43,7 +45,7 @@ def store(home):
 
 @pytest.fixture
 def sign(home):
-    """Signs copies, since a worker may blank the events that it is given."""
+    """Signs copies, which a test may then change."""
     return lambda events: sign_runs(map(copy, events), Keyring(home).writer_key())
 
 
@@ -167,6 +169,45 @@ def test_an_erased_users_late_trace_is_stored_blank_under_a_tombstone(store, sig
     pipeline(store).process(sign(story()) + sign(story(b"o" * 16, user="u2")))
     assert rows("SELECT DISTINCT user_id, erased FROM events ORDER BY 1") == [("", True), ("u2", False)]
     assert store.log_rows("kind = 'erasure'")[1].entry.read().trace_ids == (TRACE.hex(),)
+
+
+def test_an_erased_run_can_be_tried_again_after_a_crash(store, sign, monkeypatch):
+    with StoreAccess.shared(store.settings) as access:
+        access.log(Erasure((TRACE.hex(),), "", 0, 11))
+    runs = sign(story())
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(Store, "add_events", Mock(side_effect=Unavailable("crash")))
+        pipeline(store).process(runs)
+    pipeline(store).process(runs)
+    assert rows("SELECT count(), min(erased) FROM events") == [(5, True)]
+    assert (violations(), rows("SELECT id FROM rejected")) == (["execproof.note"], [])
+
+
+def test_a_seal_counts_if_the_log_key_signed_it_in_whichever_process(store, home):
+    key, seal = Keyring(home).log_key(), Seal("", 1, "", "", (), "1", (), False, 1)
+    here, elsewhere, copied, strange = (replace(seal, trace_id=name) for name in "abcd")
+    (own,) = sign_entries([here], key)
+    entries = [own, Entry.sign(elsewhere, key), replace(own, statement=to_json(copied))]
+    entries += sign_entries([strange], SigningKey(b"s" * 32))
+    Sequencer(store.settings, store).append([(at, 1, entry) for at, entry in enumerate(entries)])
+    assert [trace.trace_id for trace in store.traces("1")] == ["a", "b"]
+
+
+def test_a_reader_loads_the_pipeline_only_if_the_store_is_behind(store, sign, monkeypatch):
+    def catch_up():
+        with StoreAccess.shared(store.settings) as access:
+            access._driver = None
+            access.catch_up()
+            return access._driver is not None
+
+    assert not catch_up()
+    pipeline(store).process(sign(story()[:2]))
+    assert (catch_up(), catch_up()) == (True, False)
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(Store, "add_checkpoint", Mock(side_effect=Unavailable("crash")))
+        pipeline(store).process(sign(story(b"o" * 16)))
+    assert (catch_up(), catch_up()) == (True, False)
+    assert store.latest_checkpoint().size == store.log_size() == 2
 
 
 def test_a_rolled_back_log_is_not_extended(store, home):
