@@ -19,6 +19,7 @@ STAGES = {
     events.ANSWER: "answer",
     events.USAGE: USAGE_STAGE,
 }
+_REMEMBERED = frozenset({events.ACTION, events.OBSERVATION, events.INSTRUCTION, events.START})
 UNREADABLE = (msgspec.MsgspecError, ValueError, ArithmeticError, RecursionError)
 _KEPT_INSTRUCTIONS = 4  # a call that races a new instruction names an earlier one
 
@@ -49,7 +50,7 @@ def detail_of(event: Event) -> Detail:
 
 
 def content_of(event: Event | None) -> Any:
-    if event is None or event.erased or event.flags & DIGEST:
+    if event is None or not event.salt or event.flags & DIGEST:
         return UNKNOWN
     try:
         return _decode_content(event.content) if event.flags & JSON else event.content.decode()
@@ -81,6 +82,7 @@ class RecordedTrace(msgspec.Struct, gc=False):
     succeeded: set[str] = set()
     has_gap: bool = False
     _instruction: tuple[Event, Detail] | None = None  # the latest of any writer
+    _step: tuple[Step, Masked] | None = None  # this event's, if it does not depend on `as_decided`
 
     def enter(self, event: Event) -> Writer:
         writer = self.writers.get(event.writer)
@@ -94,7 +96,10 @@ class RecordedTrace(msgspec.Struct, gc=False):
         return writer
 
     def leave(self, writer: Writer, event: Event, detail: Detail) -> None:
-        kind, tool = event.kind, event.tool
+        kind, self._step = event.kind, None
+        if kind not in _REMEMBERED:
+            return
+        tool = event.tool
         if kind == events.ACTION:
             if event.flags & BLOCKED:
                 writer.denied = writer.denied or Claims()
@@ -118,19 +123,25 @@ class RecordedTrace(msgspec.Struct, gc=False):
 
     def step(self, writer: Writer, event: Event, detail: Detail, as_decided: bool) -> tuple[Step, Masked]:
         """`as_decided` asks for what the writer saw; otherwise the whole trace fills in what it did not."""
+        if self._step:
+            return self._step
         stage = STAGES[event.kind]
         context, session = writer.identity or self._identify(writer)
         now = None if event.flags & UNTIMED else event.time
         step = Step(stage, event.tool, None, event.agent, context, session, event.trace_id.hex(), now)
         step.attempted, step.succeeded = self.attempted, self.succeeded
-        masked = {stage if stage in (ACTION_STAGE, RESULT_STAGE, USAGE_STAGE) else "text": detail.masked}
-        masked["context"] = writer.start[1].masked if writer.start else None
+        masked = {}
+        if detail.masked:
+            masked[stage if stage in (ACTION_STAGE, RESULT_STAGE, USAGE_STAGE) else "text"] = detail.masked
+        if writer.start and writer.start[1].masked:
+            masked["context"] = writer.start[1].masked
         if stage == ACTION_STAGE:
             step.params, step.cost = content_of(event), detail.cost
         elif stage == RESULT_STAGE:
             action, about = writer.running.get(detail.id, (None, NO_DETAIL))
             step.params, step.cost, step.result = content_of(action), about.cost, content_of(event)
-            masked["action"] = about.masked
+            if about.masked:
+                masked["action"] = about.masked
         elif stage == USAGE_STAGE:
             step.tool, step.usage = "", content_of(event)
         else:
@@ -148,8 +159,11 @@ class RecordedTrace(msgspec.Struct, gc=False):
             step.last_instruction = UNKNOWN
         if instruction is not None:
             step.last_instruction = content_of(instruction[0])
-            masked["trace"] = instruction[1].masked
-        return step, {root: entries for root, entries in masked.items() if entries}
+            if instruction[1].masked:
+                masked["trace"] = instruction[1].masked
+        if isinstance(named, int) and named >= 0:
+            self._step = step, masked
+        return step, masked
 
     def _identify(self, writer: Writer) -> tuple[Any, Any]:
         declared = (content_of(writer.start[0]) or {}) if writer.start else UNKNOWN if writer.broken else {}

@@ -23,7 +23,7 @@ from execproof.policies.rules import Plan
 from execproof.policies.scope import Scope
 from execproof.policies.semantics import Difference
 from execproof.policies.sets import PolicySet
-from execproof.policies.step import BY_STORE, NOT_ALLOWED, RESULT_STAGE, UNCOUNTED, Record
+from execproof.policies.step import ACTION_STAGE, BY_STORE, NOT_ALLOWED, RESULT_STAGE, UNCOUNTED, Record
 from execproof.policies.values import UNKNOWN
 from execproof.schemas import events
 from execproof.schemas.events import ALERT, ALLOW, BLOCKED, DENY, FAILED, IMPORTED, REQUIRE_APPROVAL, Event
@@ -44,13 +44,15 @@ MISMATCH: Final = "mismatch"
 Lookup = Callable[[str], PolicySet | None]
 
 _ALLOWED = Judgement(ALLOW, {})
-_CALLS = (events.ACTION, events.OBSERVATION)
-_ALWAYS_READ = frozenset({*_CALLS, events.APPROVAL})
+_REFUSALS = (DENY, REQUIRE_APPROVAL)
+_ALWAYS_READ = frozenset({events.ACTION, events.OBSERVATION, events.APPROVAL})
 _MAX_TEXT = 1000
 
 
 class TraceReplay:
     """After each `feed`, `outcome` and `unevaluated` describe that event."""
+
+    __slots__ = ("_approvals", "_found", "_registered", "_totals", "_trace", "outcome", "unevaluated")
 
     def __init__(self, registered: Collection[str] | None = None) -> None:
         """With `registered`, a call decided under any other digest, or under none, is a finding."""
@@ -101,38 +103,45 @@ class TraceReplay:
         self, event: Event, detail: Detail, writer: Writer, sets: Lookup, audit: Sequence[PolicySet]
     ) -> None:
         record, stage = detail.policy, STAGES[event.kind]
-        tool = event.tool if event.kind in _CALLS else ""
-        self._check_conduct(event, detail, writer)
-        named = sets(record.set) if record else None
+        is_result = stage == RESULT_STAGE
+        tool = event.tool if is_result or stage == ACTION_STAGE else ""
+        if event.verdict in _REFUSALS or writer.denied or self._registered is not None:
+            self._check_conduct(event, detail, writer)
+        named = None
         if record is None:
-            if event.verdict not in ("", ALLOW):
+            if event.verdict and event.verdict != ALLOW:
                 self._mismatch("the verdict has no record of its inputs")
-        elif named is None:
+        elif (named := sets(record.set)) is None:
             self._report_unknown_set(event, record)
-        elif event.verdict or event.kind != events.OBSERVATION:  # else it only gives an amount back
+        elif event.verdict or not is_result:  # else it only gives an amount back
             plan = named.plan(stage, tool)
             self._check_verdict(named, plan, event, detail, record, writer)
             if plan.audit:
                 scope = self._audit_scope(event, detail, writer)
                 self._report(named, audit_named_set(plan, scope, record))
 
-        if event.kind == events.OBSERVATION and not (event.verdict or event.flags & FAILED):
+        if is_result and not (event.verdict or event.flags & FAILED):
             self._check_result_was_free(tool, writer.running.get(detail.id), sets)
-
-        call = (event.writer, detail.id)
-        if self._totals and event.kind == events.OBSERVATION:
-            self._totals.finish(call, bool(event.flags & FAILED))
+        if is_result and self._totals:
+            self._totals.finish((event.writer, detail.id), bool(event.flags & FAILED))
         for other in audit:
             if stage in other.stages and not (record and record.set == other.digest and event.verdict):
-                plan = other.plan(stage, tool)
-                if plan.inline or plan.audit or plan.counters or (plan.applies and not plan.permits):
-                    self._totals = self._totals or TraceTotals()
-                    scope = self._audit_scope(event, detail, writer)
-                    ran = None if event.flags & BLOCKED else call
-                    gap = self._trace.has_gap
-                    self._report(
-                        other, audit_other_set(other, plan, scope, self._totals, ran, named, record, gap)
-                    )
+                self._audit(other, other.plan(stage, tool), event, detail, writer, named)
+
+    def _audit(
+        self,
+        other: PolicySet,
+        plan: Plan,
+        event: Event,
+        detail: Detail,
+        writer: Writer,
+        named: PolicySet | None,
+    ) -> None:
+        if plan.inline or plan.audit or plan.counters or (plan.applies and not plan.permits):
+            totals = self._totals = self._totals or TraceTotals()
+            scope, gap = self._audit_scope(event, detail, writer), self._trace.has_gap
+            ran = None if event.flags & BLOCKED else (event.writer, detail.id)
+            self._report(other, audit_other_set(other, plan, scope, totals, ran, named, detail.policy, gap))
 
     def _audit_scope(self, event: Event, detail: Detail, writer: Writer) -> AuditScope:
         scope = AuditScope(*self._trace.step(writer, event, detail, False), self._trace, detail.policy)
@@ -144,7 +153,7 @@ class TraceReplay:
 
     def _check_conduct(self, event: Event, detail: Detail, writer: Writer) -> None:
         imported = event.flags & IMPORTED
-        if event.verdict in (DENY, REQUIRE_APPROVAL) and not event.flags & BLOCKED and not imported:
+        if event.verdict in _REFUSALS and not event.flags & BLOCKED and not imported:
             self._alert(DENIED_CALL_RAN, "the step was refused and went ahead")
         if (
             writer.denied
@@ -253,7 +262,7 @@ class TraceReplay:
         self.outcome = NOT_RECOMPUTABLE
         self._alert(UNKNOWN_POLICY, "the text of the policy set that decided this step is not on record")
         blocked = bool(event.flags & BLOCKED)
-        effect = event.verdict if event.verdict in (DENY, REQUIRE_APPROVAL) else ALERT
+        effect = event.verdict if event.verdict in _REFUSALS else ALERT
         for name in (name[:_MAX_TEXT] for name in record.fired[:100]):
             self._found.setdefault(name, Finding(name, effect, blocked, "as recorded", record.set[:64]))
 

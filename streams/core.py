@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from execproof.anchoring import chains
 from execproof.anchoring.merkle import Frontier, leaf_hash
-from execproof.policies.semantics import own_rules
 from execproof.schemas import findings
 from execproof.schemas.entries import Seal, Tombstones
 from execproof.schemas.errors import EvidenceError
@@ -165,14 +164,14 @@ class TraceState:
         self._identities.clear()
         self.summary.user_id, self.summary.session = _NOBODY
 
-    def seal(self, now: int, audits: tuple[str, ...]) -> Seal:
+    def seal(self, now: int, audits: tuple[str, ...], rules: str) -> Seal:
         seal = Seal(
             trace_id=self.summary.trace_id,
             size=self._tree.size,
             root=self._tree.root().hex(),
             findings=self._findings.hex(),
             audits=audits,
-            rules=own_rules(),
+            rules=rules,
             faults=self._chains.faults(),
             critical=self.critical,
             time=now,

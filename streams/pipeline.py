@@ -18,6 +18,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from execproof.policies.semantics import own_rules
 from execproof.schemas.entries import Entry, Erasure, Statement, Tombstones
 from execproof.schemas.errors import EvidenceError
 from execproof.schemas.events import POLICY, START, Event, Run, identity_of, policy_digest
@@ -86,6 +87,7 @@ class Pipeline:
         self._outputs = outputs
         self._partitions = list(partitions)
         self._auditor = auditor or Auditor(settings, store)
+        self._rules = own_rules()
         self._keyring = Keyring(settings.home)
         self._accepted_writers = writer_keys or self._keyring.accepted_writers
         self._tombstones = Tombstones()
@@ -272,8 +274,8 @@ class Pipeline:
             self._tombstones.add(erasure)
 
     def _seal(self, traces: Collection[TraceState], work: _Work) -> None:
-        now = time.time_ns() // 1000
-        work.statements += [trace.seal(now, self._auditor.digests) for trace in traces if trace.unsealed]
+        now, audits = time.time_ns() // 1000, self._auditor.digests
+        work.statements += [trace.seal(now, audits, self._rules) for trace in traces if trace.unsealed]
         for trace in traces:
             self._unsealed_since.pop(bytes.fromhex(trace.summary.trace_id), None)
 

@@ -67,6 +67,14 @@ def test_a_frontier_gives_every_root_and_node_and_resumes_from_stored_nodes():
         assert frontier.root() == ROOTS[index + 1] == merkle.root_at(index + 1, TREE.read)
 
 
+def test_a_frontier_is_the_same_however_many_leaves_it_takes_at_once():
+    for size in range(len(LEAVES) + 1):
+        for start in range(size + 1):
+            frontier = merkle.Frontier.load(start, TREE.read)
+            frontier.extend(LEAVES[start:size])
+            assert (frontier.size, frontier.root()) == (size, ROOTS[size])
+
+
 def test_every_leaf_of_every_small_tree_is_proved_and_no_altered_proof_passes():
     for size in range(1, len(LEAVES) + 1):
         for index in range(size):
