@@ -4,8 +4,11 @@ They are written as a number, then the version of each library behind a function
 `1 sqlglot=30.41.0`.
 """
 
+import os
 import re
+import sys
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Final
 
@@ -23,12 +26,14 @@ _FORM = re.compile(r"([1-9][0-9]{0,5})((?: [a-z-]{1,40}=[\w.+!-]{1,40}){0,9})", 
 
 @cache
 def installed(library: str) -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version(library)
-    except PackageNotFoundError:  # a frozen application has the code without its metadata
-        return "unknown"
+    """By the name of its metadata folder: `importlib.metadata` takes 20 ms to load."""
+    folder = re.compile(rf"{library.replace('-', '[-_]')}-(\d[^-]*).*\.(?:dist|egg)-info", re.IGNORECASE)
+    for path in sys.path:
+        with suppress(OSError):
+            for name in os.listdir(path or "."):  # noqa: PTH208  # a Path for each would double the time
+                if match := folder.fullmatch(name):
+                    return match[1]
+    return "unknown"  # a frozen application has the code without its metadata
 
 
 def functions_in(expressions: Iterable[Expression]) -> set[str]:

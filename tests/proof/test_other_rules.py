@@ -179,3 +179,9 @@ def test_rules_2_still_answer_as_released():
         "email",
     ]
     assert pii("user,password\nann,swordfish") == ["secret"]
+
+
+def test_a_library_has_the_version_that_its_metadata_gives():
+    for library in (library for libraries in semantics.LIBRARIES.values() for library in libraries):
+        assert semantics.installed(library) == version(library)
+    assert semantics.installed("no-such-library") == "unknown"
