@@ -239,6 +239,8 @@ def _document(text: str, path: Path, line: int) -> Iterator[tuple[int, Any]]:
         line, cause = first_line + text.count("\n", 0, error.start), "not UTF-8; save the file as UTF-8"
     except json.JSONDecodeError as error:
         line, cause = first_line + error.lineno - 1, f"not valid JSON at column {error.colno}: {error.msg}"
+        if text.startswith(("#", "//", "/*", "```"), error.pos):
+            cause += "; remove the comment or code fence"
     except RecursionError:
         cause = "nested too deeply"
     except ValueError:

@@ -74,10 +74,15 @@ def _span(span: dict[str, Any], resource: Any) -> Span:
 
 
 def _hex(value: Any, size: int) -> str:
-    """OTLP JSON spells ids in hex, protobuf's own JSON in base64, and the Python SDK as numbers."""
-    if isinstance(value, int):
-        return f"{value:0{2 * size}x}"
+    """OTLP JSON spells ids in hex, protobuf's own JSON in base64, and the Python SDK as numbers.
+
+    Exporters put quotes around numbers that are so large.
+    """
+    if isinstance(value, float):
+        raise ValueError("a span's id was saved as a rounded number; export the ids as text")
     text = str(value or "")
+    if isinstance(value, int) or (text.isdecimal() and 2 * size < len(text) < 3 * size):
+        return f"{int(value):0{2 * size}x}"
     if len(text) == 4 * -(-size // 3) and re.fullmatch(r"[A-Za-z0-9+/]+=+", text):
         return base64.b64decode(text).hex()
     return text.lower().removeprefix("0x")

@@ -86,6 +86,8 @@ def test_a_file_reads_the_same_however_it_is_saved(read, content):
         (gzip.compress(LINE * 50)[:-20], "gzip data is damaged"),
         (b"[" * 100_000, "nested too deeply"),
         (b"3", "unknown form"),
+        (b"// exported\n" + LINE, "remove the comment"),
+        ({"spans": [{"trace_id": 1e38, "span_id": 1, "attributes": {}}]}, "rounded number"),
         ({"conversations": [{"from": "human"}]}, "unknown form: an object with the fields 'conversations'"),
         ({"messages": []}, "no message from a user"),
         ({"messages": {"a": 1}}, "must be a list"),
@@ -311,3 +313,9 @@ def test_any_wrong_type_is_read_or_refused(read):
         except InputError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("written", [int, str, hex, "{:032x}".format])
+def test_a_trace_id_is_the_same_however_it_is_written(read, written):
+    span = {"trace_id": written(2**127 + 1), "span_id": 1, "attributes": {"gen_ai.tool.name": "find"}}
+    assert read({"spans": [span]})[0].id == "80000000000000000000000000000001"
