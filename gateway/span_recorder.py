@@ -10,6 +10,7 @@ import msgspec
 
 from execproof.gateway.desk import Client
 from execproof.policies.engine import Engine
+from execproof.policies.functions.detect import PERSONAL
 from execproof.policies.state import open_state
 from execproof.producers.capture import capture
 from execproof.producers.guard import Guard
@@ -17,7 +18,7 @@ from execproof.producers.importers.conversation import Conversation, Step, pair_
 from execproof.producers.importers.exchanges import likeness
 from execproof.producers.importers.genai import conversation_of
 from execproof.producers.importers.recording import record_steps, started
-from execproof.producers.importers.span_inbox import Recorded, SpanInbox, Waiting
+from execproof.producers.importers.span_inbox import WITHHELD, Recorded, SpanInbox, Waiting
 from execproof.producers.importers.span_masking import without_secrets
 from execproof.producers.masking import mask
 from execproof.producers.past import PastGuard, PastTrace
@@ -101,6 +102,7 @@ class SpanRecorder:
             elif step.kind == INSTRUCTION and not new:
                 instruction = step.value
         events = self._events(waiting, conversation, _with_late_results(new), instruction) if new else []
+        seen[WITHHELD] = int(any(map(_hides_personal_data, events)))
         return Recorded(events, seen | waiting.marks, due)
 
     def _events(
@@ -114,6 +116,10 @@ class SpanRecorder:
         with trace:
             record_steps(trace, steps)
         return trace.events
+
+
+def _hides_personal_data(event: Event) -> bool:
+    return any(place["kind"] in PERSONAL for place in event.details().get("masked", ()))
 
 
 def _settled(steps: list[Step]) -> int:

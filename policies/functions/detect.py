@@ -33,7 +33,7 @@ _FINDERS: Final[dict[str, Callable[[str, str], Spans]]] = {
 }
 KINDS: Final = tuple(_HINTS)
 ALWAYS: Final = ("card", "secret")  # masked wherever they are
-_PERSONAL: Final = tuple(kind for kind in KINDS if kind not in ALWAYS)
+PERSONAL: Final = tuple(kind for kind in KINDS if kind not in ALWAYS)
 
 _REACH: Final = 256  # of a window, on each side of a hint
 _EDGE: Final = 64  # so close to a cut, a finder may take a part for the whole
@@ -97,7 +97,7 @@ def with_personal_data(text: str, found: list[Found], key: str) -> list[Found]:
     personal_data = [
         each
         for start, end in _windows((each[:2] for each in found), len(text))
-        for kind in hinted(text[start:end].encode(), _PERSONAL, key)
+        for kind in hinted(text[start:end].encode(), PERSONAL, key)
         for each in _in_window(text, (start, end), kind, key)
     ]
     return [each for each in _merged(found + personal_data) if not each[2].isdisjoint(ALWAYS)]

@@ -1,8 +1,8 @@
-"""Spans between their acknowledgement and their place in the evidence (format version 2).
+"""Spans between their acknowledgement and their place in the evidence (format version 3).
 
 They wait on disk, because a trace arrives in pieces. Credentials and card numbers are masked first; their
 real values, which policies judge, stay in memory. The rest is encrypted, since a policy may yet ask for
-personal data in it to be masked.
+personal data in it to be masked. Once one has, the trace's spans stay only in memory.
 """
 
 import os
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -26,7 +26,7 @@ from execproof.schemas.events import Event, to_json
 from execproof.schemas.files import private_folder, write_whole
 from execproof.schemas.keys import Keyring
 
-VERSION: Final = 2
+VERSION: Final = 3  # 2 had no span that is only in memory
 ROOTED_SECONDS: Final = 2  # of quiet before a trace is recorded, once its root span is here
 ROOTLESS_SECONDS: Final = 30
 KEEP_SECONDS: Final = 3600  # spans stay after a trace's last, to make sense of late ones
@@ -34,8 +34,11 @@ REMEMBER_SECONDS: Final = 86_400  # their ids stay, to know a retry
 OUTBOX_SECONDS: Final = 120  # by then the system has put the spool on the disk
 MAX_TRACE_BYTES: Final = 128 << 20
 MAX_AGENT_BYTES: Final = 4096 << 20
-MAX_UNMASKED_BYTES: Final = 256 << 20  # past it, the oldest are judged as after a restart
+MAX_MEMORY_BYTES: Final = 256 << 20  # past it, the oldest are judged as after a restart
 
+WITHHELD: Final = "withheld"  # among a trace's marks, once the evidence has masked personal data in it
+
+_IN_MEMORY: Final = b""  # in place of a sealed span
 _SCHEMA: Final = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS traces (
@@ -60,6 +63,9 @@ _DUE: Final = """
 SELECT id, evidence_id, agent, trusted, touched, marks FROM traces WHERE due <= ? ORDER BY due LIMIT 1
 """
 _HELD: Final = "SELECT id, evidence_id, subject, touched FROM traces"
+
+
+_Place = tuple[str, str, Literal["real", "sealed"]]  # a trace, a span, and which form of it
 
 
 class InboxFull(Exception):
@@ -92,12 +98,12 @@ class SpanInbox:
         self._path.touch(0o600)
         self._lock = threading.Lock()
         self._held: Counter[str] = Counter()
-        self._unmasked: OrderedDict[tuple[str, str], bytes] = OrderedDict()  # spans that had a value masked
-        self._unmasked_bytes = 0
+        self._memory: OrderedDict[_Place, bytes] = OrderedDict()  # what must not be on the disk
+        self._memory_bytes = 0
         self._db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
         try:
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version not in (0, VERSION):
+            if version not in (0, 2, VERSION):
                 raise InputError(f"{self._path} has version {version}, which this release cannot read")
             self._db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;" + _SCHEMA
@@ -126,7 +132,7 @@ class SpanInbox:
                     db.execute("INSERT INTO spans VALUES (?, ?, ?)", (key, span.id, sealed))
                     added += len(sealed)
                     if masked[span].hidden:
-                        self._remember(key, span)
+                        self._remember((key, span.id, "real"), to_json(span))
                 if added:
                     user = _user_in(spans)
                     row = {
@@ -151,12 +157,23 @@ class SpanInbox:
                 return None
             key, trace_id, agent, trusted, touched, marks = row
             known = Counter[str](msgspec.json.decode(self._open(marks)) if marks else {})
+            if self._has_forgotten(key):  # as after an hour: the marks would take a new step for an old one
+                db.execute("UPDATE spans SET sealed = NULL WHERE trace = ? AND sealed = ?", (key, _IN_MEMORY))
+                known.clear()
             done = record(Waiting(trace_id, agent, bool(trusted), touched, self._spans(key), known))
             marks = self._seal(to_json(dict(done.marks)))
             db.execute("UPDATE traces SET due = ?, marks = ? WHERE id = ?", (done.due, marks, key))
             if done.events:
                 sealed = self._seal(msgspec.msgpack.encode(done.events))
                 db.execute("INSERT INTO outbox VALUES (?, ?, ?)", (key, now, sealed))
+            if leaves_disk := done.marks[WITHHELD] and done.due is None:
+                for span_id, sealed in self._sealed(key).items():
+                    self._remember((key, span_id, "sealed"), sealed)
+                db.execute(
+                    "UPDATE spans SET sealed = ? WHERE trace = ? AND sealed NOT NULL", (_IN_MEMORY, key)
+                )
+        if leaves_disk:
+            self._empty_journal()
         return done
 
     def outbox(self) -> list[list[Event]]:
@@ -173,8 +190,8 @@ class SpanInbox:
             stale = db.execute(f"{done} AND bytes", (now - KEEP_SECONDS,)).fetchall()
             self._blank(stale)
             kept = {key for (key,) in db.execute("SELECT id FROM traces WHERE bytes")}
-            for place in [place for place in self._unmasked if place[0] not in kept]:
-                self._unmasked_bytes -= len(self._unmasked.pop(place))
+            for place in [place for place in self._memory if place[0] not in kept]:
+                self._memory_bytes -= len(self._memory.pop(place))
             old = db.execute(done, (now - REMEMBER_SECONDS,)).fetchall()
             db.executemany("DELETE FROM spans WHERE trace = ?", old)
             db.executemany("DELETE FROM traces WHERE id = ?", old)
@@ -191,29 +208,42 @@ class SpanInbox:
             ]
             self._blank(covered)
             db.executemany("DELETE FROM outbox WHERE trace = ?", covered)
-        with self._lock:
-            if self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise Unavailable(f"another process holds {self._path}; run: execproof erase --resume")
+        if not self._empty_journal():
+            raise Unavailable(f"another process holds {self._path}; run: execproof erase --resume")
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
-    def _remember(self, key: str, span: Span) -> None:
-        self._unmasked_bytes -= len(self._unmasked.get((key, span.id), b""))
-        self._unmasked[key, span.id] = encoded = to_json(span)
-        self._unmasked_bytes += len(encoded)
-        while self._unmasked_bytes > MAX_UNMASKED_BYTES:
-            self._unmasked_bytes -= len(self._unmasked.popitem(last=False)[1])
+    def _empty_journal(self) -> bool:
+        """Whether that worked. Until then it holds earlier versions of the rows."""
+        with self._lock:
+            return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+    def _remember(self, place: _Place, data: bytes) -> None:
+        self._memory_bytes += len(data) - len(self._memory.get(place, b""))
+        self._memory[place] = data
+        while self._memory_bytes > MAX_MEMORY_BYTES:
+            self._memory_bytes -= len(self._memory.popitem(last=False)[1])
+
+    def _has_forgotten(self, key: str) -> bool:
+        rows = self._db.execute("SELECT id FROM spans WHERE trace = ? AND sealed = ?", (key, _IN_MEMORY))
+        return any((key, span_id, "sealed") not in self._memory for (span_id,) in rows.fetchall())
+
+    def _sealed(self, key: str) -> dict[str, bytes]:
+        rows = self._db.execute("SELECT id, sealed FROM spans WHERE trace = ? AND sealed NOT NULL", (key,))
+        return {span_id: sealed or self._memory[key, span_id, "sealed"] for span_id, sealed in rows}
 
     def _spans(self, key: str) -> list[Span]:
         """All real or all with stand-ins, so that a turn that two spans repeat is the same in both."""
-        rows = self._db.execute("SELECT sealed FROM spans WHERE trace = ? AND sealed NOT NULL", (key,))
-        stored = [msgspec.json.decode(self._open(sealed), type=MaskedSpan) for (sealed,) in rows]
-        if any(each.hidden and (key, each.span.id) not in self._unmasked for each in stored):
+        stored = [
+            msgspec.json.decode(self._open(each), type=MaskedSpan) for each in self._sealed(key).values()
+        ]
+        real = {each.span.id: self._memory.get((key, each.span.id, "real")) for each in stored if each.hidden}
+        if None in real.values():
             return [each.with_stand_ins() for each in stored]
         return [
-            msgspec.json.decode(self._unmasked[key, each.span.id], type=Span) if each.hidden else each.span
+            msgspec.json.decode(data, type=Span) if (data := real.get(each.span.id)) else each.span
             for each in stored
         ]
 

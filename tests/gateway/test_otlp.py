@@ -214,6 +214,45 @@ def test_cards_and_credentials_are_masked_before_spans_wait_and_are_still_judged
     assert next(event.verdict for event in recorded(guard) if event.kind == "observation") == "DENY"
 
 
+NO_EMAILS = """
+policies:
+  - {policy_id: tools, effect: ALLOW}
+  - {policy_id: private, effect: DENY, stage: result, target: "action.name == 'look_up'",
+     conditions: ["pii(result) == []"]}
+"""
+
+
+@pytest.mark.parametrize("name", ["look_up", "send"])
+def test_spans_leave_the_disk_once_a_policy_has_withheld_personal_data(home, name):
+    recorder = SpanRecorder(Guard(PolicySet.parse(NO_EMAILS)))
+    deliver(recorder, 0, span(1, tool(name, "ann@example.com"), True))
+    (sealed,) = recorder.inbox._db.execute("SELECT sealed FROM spans").fetchone()
+    recorder.catch_up(10)
+    files = b"".join(file.read_bytes() for file in (home / "gateway").iterdir())
+    assert (sealed[:40] in files) == (b"ann@" in b"".join(decrypted(recorder))) == (name == "send")
+
+
+def test_late_spans_of_such_a_trace_count_once_even_after_a_restart(home):
+    recorder = SpanRecorder(guard := Guard(PolicySet.parse(NO_EMAILS)))
+    for number in 1, 2, 3:
+        recorder = SpanRecorder(guard) if number == 3 else recorder
+        deliver(
+            recorder,
+            10 * number,
+            *(span(n + 1, tool("look_up", "ann@example.com"), True) for n in range(number)),
+        )
+        recorder.catch_up(10 * number + 5)
+        assert b"ann@" not in b"".join(decrypted(recorder))
+        assert [step[3] for step in calls(guard)] == [{}, "[masked email]"] * number
+
+
+def test_an_inbox_of_version_2_is_read(guard):
+    deliver(recorder := SpanRecorder(guard), 0, span(1, tool("unlock"), True))
+    recorder.inbox._db.execute("PRAGMA user_version = 2")
+    SpanRecorder(guard).catch_up(10)
+    assert [step[3] for step in calls(guard)] == [{}, "done"]
+
+
 def test_policies_judge_the_real_values_of_masked_spans(home):
     rule = "policies: [{policy_id: visa, effect: ALLOW, target: \"action.params.card.startsWith('4111')\"}]"
     recorder = SpanRecorder(guard := Guard(PolicySet.parse(rule)))
