@@ -6,8 +6,9 @@ from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
+from execproof.policies.compiler import Compiler
 from execproof.policies.counters import Counter
-from execproof.policies.expressions import Compiler, Expression
+from execproof.policies.expressions import Expression
 from execproof.policies.forms import Location
 from execproof.policies.models import CounterForm, PolicyForm, SetForm
 from execproof.policies.rules import Plan, Policy

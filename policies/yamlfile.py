@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from execproof.policies.forms import QUOTE_IT, AnyForm, Location, Misfit, read
-from execproof.schemas.errors import InputError
+from execproof.schemas.errors import InputError, pasting_hint
 
 MAX_FILE_BYTES = 4 << 20
 MAX_DEPTH = 32
@@ -41,7 +41,8 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             written = "".join(text.split("\n")[line - 1 : line])
-            hint = "; indent and separate with plain spaces" if {"\t", "\xa0"} & set(written) else ""
+            odd_spaces = {"\t", "\xa0"} & set(written)
+            hint = "; indent and separate with plain spaces" if odd_spaces else pasting_hint(text, line)
             raise InputError(f"{place}:{line}: not valid YAML: {error.problem}{hint}") from None
         except (yaml.YAMLError, UnicodeError):
             raise InputError(f"{place}: not valid YAML: the file holds a control character") from None

@@ -1,6 +1,8 @@
 """Writing the home's small files: private, whole and durable."""
 
 import os
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 
@@ -21,16 +23,14 @@ def sync_folder(path: Path) -> None:
 
 def write_whole(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Readers see the old file or the new one. Without `replace`, the first of racing writers wins."""
-    from tempfile import NamedTemporaryFile  # slow to import, and most agents never come here
-
-    with NamedTemporaryFile(dir=private_folder(path.parent), prefix=".", delete=False) as draft:
-        try:
-            draft.write(data)
-            draft.flush()
-            os.fsync(draft.fileno())
-            (os.replace if replace else os.link)(draft.name, path)
-        except FileExistsError:
-            pass
-        finally:
-            Path(draft.name).unlink(missing_ok=True)
+    draft = private_folder(path.parent) / f".{os.urandom(8).hex()}"
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileExistsError):
+            (os.replace if replace else os.link)(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
     sync_folder(path.parent)

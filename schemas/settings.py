@@ -1,8 +1,4 @@
-"""Settings, from the nearest `execproof.toml` and from `EXECPROOF_*` variables, which win.
-
-Every agent and command loads this module first. Importing pydantic would double their start-up, so
-these few values are checked by msgspec.
-"""
+"""Settings, from the nearest `execproof.toml` and from `EXECPROOF_*` variables, which win."""
 
 import os
 from dataclasses import dataclass, field, fields
@@ -11,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from execproof.schemas.errors import InputError, suggest
+from execproof.schemas.errors import InputError, pasting_hint, suggest
 
 FILE_NAME = "execproof.toml"
 _PATHS = ("home", "policies", "registered_policies")
@@ -66,13 +62,15 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def _check(name: str, value: Any, place: str, base: Path) -> Any:
+    if name in _PATHS and value == "":
+        raise InputError(f"{place}: {name}: expected a path, but it is blank")
     try:
         if name in _PATHS:
             return base / Path(value).expanduser()
         if name == "channels" and isinstance(value, str):
             value = msgspec.json.decode(value)
         return msgspec.convert(value, _TYPES[name], strict=False)
-    except (TypeError, msgspec.MsgspecError) as error:
+    except (TypeError, RuntimeError, msgspec.MsgspecError) as error:
         raise InputError(f"{place}: {name}: {'expected a path' if name in _PATHS else error}") from None
 
 
@@ -80,11 +78,14 @@ def _read_file(file: Path) -> dict[str, Any]:
     import tomllib
 
     try:
-        written = tomllib.loads(file.read_text("utf-8-sig"))
+        text = file.read_text("utf-8-sig")
+        written = tomllib.loads(text)
     except UnicodeDecodeError:
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{file}: {error}{pasting_hint(text, len(text))}") from None
     values: dict[str, Any] = {}
     for key, value in written.items():
         name = key.lower()

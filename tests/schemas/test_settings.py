@@ -26,12 +26,17 @@ def test_the_nearest_file_places_the_home_and_variables_win(home, tmp_path, monk
         ("idle_seconds = nan", "idle_seconds"),
         ('database = "a; DROP"', "database"),
         ("home = 3", "expected a path"),
+        ('policies = ""', "policies: expected a path, but it is blank"),
+        ('home = "~no-such-user/x"', "home: expected a path"),
+        ('```toml\nkafka = "a"\n```', "remove the Markdown fence on line 1"),
+        ('kafka =\xa0"a"', "no-break spaces on line 1"),
+        ("\nkafka = \u201ca\u201d", "straight quotes for the curly ones on line 2"),
         ('kafka = "a"\nKAFKA = "b"', "set twice"),
         ("\nkafka = localhost", "line 2"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(home, tmp_path, text, complaint):
-    (tmp_path / "execproof.toml").write_text(text)
+    (tmp_path / "execproof.toml").write_text(text, "utf-8")
     with pytest.raises(InputError, match=rf"execproof\.toml.*{complaint}"):
         load_settings()
 
