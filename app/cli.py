@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Any
 
 import click
@@ -68,7 +69,10 @@ class _Root(Commands):
     def invoke(self, ctx: click.Context) -> Any:
         """click would exit with 1 for each of these, which says that the evidence fails."""
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                print(end="", flush=True)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         except BrokenPipeError:
@@ -130,6 +134,8 @@ def _explain(error: Exception) -> ExecproofError | None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # recorded text is in any script, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     logging.basicConfig(format="execproof: %(message)s")
     try:
         build(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="execproof")

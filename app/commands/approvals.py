@@ -14,7 +14,9 @@ app = options.Commands("approvals", help="Answer the calls that wait for a perso
 _approver_option = click.option(
     "--as", "--by", "approver", metavar="NAME", help="Who answers; by default your login name."
 )
-_note_option = click.option("--note", default="", help="Why; it becomes part of the evidence.")
+_note_option = click.option(
+    "--note", default="", show_default=False, help="Why; it becomes part of the evidence."
+)
 
 
 def _queue() -> "Approvals":

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from rich.text import Text
 
 from execproof.commands import options
-from execproof.commands.terminal import console, print_table
+from execproof.commands.terminal import print_styled, print_table
 
 if TYPE_CHECKING:
     from execproof.producers.guard import Guard
@@ -52,7 +51,7 @@ def demo(home: Path) -> None:
         _heading(2, "Every step was recorded, with the card number masked")
         print_trace(store, trace_id)
         _heading(3, "The record answers SQL")
-        console().print(_QUERY.format(trace_id), style="dim", soft_wrap=True)
+        print_styled((_QUERY.format(trace_id), "dim"), wrap=False)
         print_table(*run_query(store, _QUERY.format(trace_id)))
         (home / "proof.json").write_bytes(export_trace(store, trace_id))
     _prove(settings, home)
@@ -65,7 +64,7 @@ def demo(home: Path) -> None:
         f"{command} verify",
         f"{command} serve --policies {shlex.quote(str(policies))}   # prints a link to the dashboard",
     ):
-        console().print(f"  {line}", soft_wrap=True)
+        print(f"  {line}")
 
 
 def _serve_customer(guard: "Guard") -> str:
@@ -98,11 +97,9 @@ def _serve_customer(guard: "Guard") -> str:
             call = f"{tool.__name__}({', '.join(map(repr, arguments.values()))})"
             try:
                 tool(**arguments)
-                console().print(Text.assemble(("  ran      ", "green"), call))
+                print_styled(("  ran      ", "green"), call)
             except Denied as denied:
-                console().print(
-                    Text.assemble(("  blocked  ", "bold red"), f"{call} by {denied.policy_ids[0]}")
-                )
+                print_styled(("  blocked  ", "bold red"), f"{call} by {denied.policy_ids[0]}")
         trace.answer("I refunded 500. A colleague will look at the remaining 400.")
     return trace.id
 
@@ -124,13 +121,13 @@ def _prove(settings: "Settings", home: Path) -> None:
     try:
         verify_file(forged, Trust.read(trust))
     except EvidenceError as error:
-        console().print(Text.assemble(("The check fails: ", "bold red"), str(error)))
+        print_styled(("The check fails: ", "bold red"), str(error))
     else:
         raise EvidenceError("the forged copy passed the check")
 
 
 def _heading(number: int, text: str) -> None:
-    console().print(f"\n{number}. {text}", style="bold")
+    print_styled((f"\n{number}. {text}", "bold"))
 
 
 def _own_command() -> str:

@@ -1,14 +1,12 @@
 import logging
 import re
-import sys
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from execproof.commands import options
-from execproof.commands.terminal import current_store
+from execproof.commands.terminal import current_store, write_out
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,11 +59,7 @@ def export(
         evidence = gather(store, trace_id, only, start, end, since)
         bundle, trust = sign(store, evidence), Trust.of_home(store.settings)
     verified = check_evidence(evidence, trust)
-    if out:
-        out.write_bytes(bundle)
-        print(f"Wrote {out}: {describe_bundle(verified)[0]}; {verified.level}.")
-    else:
-        sys.stdout.buffer.write(bundle)
+    write_out(out, bundle, f"{describe_bundle(verified)[0]}; {verified.level}.")
     for problem in [*verified.forged, *verified.unsettled][:1]:
         logging.getLogger("execproof").warning("the bundle will not verify: %s", problem)
 
@@ -91,7 +85,10 @@ def gather(
         return trace_evidence(store, trace_id, None if only is None else _parse_events(only), earlier)
     if only is not None:
         raise InputError("--events chooses among the events of one trace, not of a period")
-    period = Period(_parse_time(start, 0) if start else 0, _parse_time(end, 1) if end else MAX_TIME)
+    period = Period(
+        options.micros("--from", start) if start else 0,
+        options.micros("--to", end, days_to_add=1) if end else MAX_TIME,
+    )
     return period_evidence(store, period, earlier)
 
 
@@ -104,16 +101,3 @@ def _parse_events(text: str) -> set[int]:
             raise InputError(f"--events: {part!r} is not a number or a range; write as in 0,3-5")
         chosen.update(numbers)
     return chosen
-
-
-def _parse_time(text: str, days_to_add: int) -> int:
-    """A day without a time stands for its start, plus `days_to_add`."""
-    from execproof.schemas.findings import to_micros
-
-    try:
-        moment = datetime.fromisoformat(text.strip().upper())
-        if len(text.strip()) <= len("2027-01-31"):
-            moment += timedelta(days_to_add)
-    except (ValueError, OverflowError):
-        raise InputError(f"{text!r} is not a day or time like 2027-01-31 or 2027-01-31T09:30+01:00") from None
-    return max(to_micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC)), 0)

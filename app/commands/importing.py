@@ -142,10 +142,11 @@ def _store(access: "StoreAccess", trace_ids: list[str]) -> Counter[str]:
 
 
 def _report(outcome: "Outcome", violations: Counter[str] | None) -> None:
+    from execproof.audit.outcome import counted
     from execproof.audit.text import printable
 
     summary = (
-        f"Imported {_counted(len(outcome.trace_ids), 'trace')} with {_counted(outcome.actions, 'action')}."
+        f"Imported {counted(len(outcome.trace_ids), 'trace')} with {counted(outcome.actions, 'action')}."
     )
     if outcome.skipped:
         summary += f" Skipped {outcome.skipped:,} already imported."
@@ -153,12 +154,8 @@ def _report(outcome: "Outcome", violations: Counter[str] | None) -> None:
     if violations is None:
         lines.append("Workers audit them: see `execproof watch`.")
     elif outcome.trace_ids:
-        lines.append(_counted(violations.total(), "violation") + (":" if violations else "."))
+        lines.append(counted(violations.total(), "violation") + (":" if violations else "."))
         lines += [f"  {policy_id}  {count:,}" for policy_id, count in sorted(violations.items())]
     for policy_id, count in sorted(outcome.unevaluated.items()):
-        lines.append(f"{policy_id} was not evaluable at {_counted(count, 'step')}: the source has no times.")
+        lines.append(f"{policy_id} was not evaluable at {counted(count, 'step')}: the source has no times.")
     click.echo("\n".join(map(printable, lines)))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -46,7 +46,9 @@ def show(coming: bool) -> None:
 
 @app.command()
 @click.argument("key")
-@click.option("--name", metavar="NAME", default="", help="Whose key it is. Trust files show this.")
+@click.option(
+    "--name", metavar="NAME", default="", show_default=False, help="Whose key it is. Trust files show this."
+)
 def enroll(key: str, name: str) -> None:
     """Accept the events of another home.
 
@@ -96,7 +98,7 @@ def rotate(role: str) -> None:
 
 @app.command()
 @click.argument("key_id")
-@click.option("--reason", default="", help="Goes into the log, which cannot be erased.")
+@click.option("--reason", default="", show_default=False, help="Goes into the log, which cannot be erased.")
 def revoke(key_id: str, reason: str) -> None:
     """Refuse a key from now on. What the log already holds stays valid.
 

@@ -1,10 +1,13 @@
 """What several commands' lines have in common."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+
+from execproof.schemas.errors import InputError, suggest
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
@@ -20,6 +23,13 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in self.commands and not (ctx.resilient_parsing or args[0].startswith("-")):
+            ctx.fail(f"unknown command {args[0]!r}; {suggest(args[0], self.commands)}")
+        return super().resolve_command(ctx, args)
+
     def heading_of(self, name: str) -> str:
         return "Commands"
 
@@ -33,6 +43,22 @@ class Commands(click.Group):
         for heading, rows in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(rows)
+
+
+def micros(option: str, text: str, days_to_add: int = 0) -> int:
+    """A day or time, since 1970. A day alone stands for its start, plus `days_to_add`."""
+    from execproof.schemas.events import MAX_TIME
+    from execproof.schemas.findings import to_micros
+
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+        if len(text.strip()) <= len("2030-01-31"):
+            moment += timedelta(days_to_add)
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{option}: {text!r} is not a day or time like 2030-01-31 or 2030-01-31T09:30+01:00"
+        ) from None
+    return min(max(to_micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC)), 0), MAX_TIME)
 
 
 def choice(*choices: str) -> click.Choice[str]:

@@ -226,31 +226,19 @@ def backtest(
     \b
     Example: execproof policy backtest shop.yaml --since 2026-01-01
     """
-    from rich.console import Console
-
     from execproof.audit.backtest import backtest as run
-    from execproof.commands.terminal import current_store
+    from execproof.commands.terminal import current_store, progress
     from execproof.policies.sets import load_policies
 
     policies = load_policies(path, name)
-    start, end = _micros("since", since) or 0, _micros("until", until)
-    with current_store() as store, Console(stderr=True).status("Replaying"):
+    start = 0 if since is None else options.micros("--since", since)
+    end = None if until is None else options.micros("--until", until)
+    with current_store() as store, progress("Replaying"):
         report = run(store, policies, since=start, until=end, agent=agent, max_changes=limit)
     if as_json:
         print(_json(report))
     else:
         _print_report(report)
-
-
-def _micros(option: str, text: str | None) -> int | None:
-    from execproof.policies.models import as_moment
-    from execproof.schemas.events import MAX_TIME
-    from execproof.schemas.findings import to_micros
-
-    try:
-        return None if text is None else min(max(to_micros(as_moment(text)), 0), MAX_TIME)
-    except ValueError as error:
-        raise InputError(f"--{option}: {error}") from None
 
 
 def _print_report(report: "Report") -> None:

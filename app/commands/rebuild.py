@@ -1,9 +1,8 @@
 """`execproof rebuild`."""
 
-import sys
-
 import click
 
+from execproof.commands.terminal import progress
 from execproof.schemas.errors import InputError, Unavailable
 
 
@@ -16,9 +15,6 @@ def rebuild() -> None:
     \b
     Example: EXECPROOF_DATABASE=execproof_new execproof rebuild
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     from execproof.schemas.admin import Admin
     from execproof.schemas.reader import Reader
     from execproof.schemas.settings import load_settings
@@ -28,12 +24,13 @@ def rebuild() -> None:
     settings = load_settings()
     if workers := Admin(settings).members():
         raise InputError(f"stop the workers first: {workers} of them would write elsewhere meanwhile")
-    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with Reader(settings) as reader, StoreAccess.shared(settings) as access, access.use() as store, bar:
-        task = bar.add_task("Rebuilding", total=None)
-        rebuilt = Rebuilder(settings, store, reader).run(
-            lambda done, total: bar.update(task, completed=done, total=total)
-        )
+    with (
+        Reader(settings) as reader,
+        StoreAccess.shared(settings) as access,
+        access.use() as store,
+        progress("Rebuilding") as advance,
+    ):
+        rebuilt = Rebuilder(settings, store, reader).run(advance)
     print(f"Read {rebuilt.records:,} records into {store.name}; its log has {rebuilt.log_entries:,} entries.")
     for origin, count in rebuilt.expired.items():
         print(f"Expired: the first {count:,} records of {origin}.")

@@ -1,11 +1,10 @@
-import sys
 from pathlib import Path
 
 import click
 
 from execproof.commands import options
 from execproof.commands.export import end_option, gather, only_option, start_option
-from execproof.commands.terminal import current_store
+from execproof.commands.terminal import current_store, write_out
 from execproof.schemas.errors import InputError
 
 
@@ -50,9 +49,5 @@ def report(
             evidence = gather(store, subject, only, start, end)
             verified = check_evidence(evidence, Trust.of_home(store.settings))
     page = render_report(verified, pinned).encode()
-    if out:
-        out.write_bytes(page)
-        print(f"Wrote {out}: {describe_bundle(verified)[0]}; {verified.level}.")
-    else:
-        sys.stdout.buffer.write(page)
+    write_out(out, page, f"{describe_bundle(verified)[0]}; {verified.level}.")
     verified.check_verdicts()

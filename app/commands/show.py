@@ -1,10 +1,10 @@
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
-from rich.text import Text
 
 from execproof.audit.text import printable, shorten
-from execproof.commands.terminal import console, current_store
+from execproof.commands.terminal import Styled, current_store, print_styled
 
 if TYPE_CHECKING:
     from execproof.schemas.stored import StoredEvent
@@ -44,30 +44,28 @@ def print_trace(store: "Store", trace_id: str, full: bool = False) -> None:
     if any(row.event.flags & IMPORTED for row in rows):
         state.append("imported")
     facts = {"agent": trace.agent, "user": trace.user_id, "session": trace.session}
-    out = console()
-    out.print(Text.assemble((f"trace {trace.trace_id}", "bold"), f"  {', '.join(state)}"))
+    print_styled((f"trace {trace.trace_id}", "bold"), f"  {', '.join(state)}")
     known = [f"{name} {printable(value)}" for name, value in facts.items() if value]
-    out.print("  ".join([f"{to_datetime(trace.started):%Y-%m-%d %H:%M:%S} UTC", *known]), style="dim")
+    print_styled(("  ".join([f"{to_datetime(trace.started):%Y-%m-%d %H:%M:%S} UTC", *known]), "dim"))
     for row in rows:
         if full or row.findings or row.event.kind not in (START, END):
-            out.print(_describe(row, full))
+            print_styled(*_describe(row, full))
 
 
-def _describe(row: "StoredEvent", full: bool) -> Text:
+def _describe(row: "StoredEvent", full: bool) -> Iterator[Styled]:
     from execproof.schemas.events import ALLOW, BLOCKED, DIGEST, FAILED
 
     event = row.event
-    line = Text.assemble((f"{row.seq:>4} {(event.time - row.started) / 1e6:>+9.3f}s ", "dim"))
-    line.append(f"{printable(event.kind):<12}", "cyan")
+    yield f"{row.seq:>4} {(event.time - row.started) / 1e6:>+9.3f}s ", "dim"
+    yield f"{printable(event.kind):<12}", "cyan"
     if event.tool:
-        line.append(f"{printable(event.tool)} ", "bold")
+        yield f"{printable(event.tool)} ", "bold"
     if event.verdict:
-        line.append(f"{printable(event.verdict)} ", "green" if event.verdict == ALLOW else "bold red")
+        yield f"{printable(event.verdict)} ", "green" if event.verdict == ALLOW else "bold red"
     for flag, name in ((BLOCKED, "blocked"), (FAILED, "failed"), (DIGEST, "digest only")):
         if event.flags & flag:
-            line.append(f"({name}) ", "yellow")
+            yield f"({name}) ", "yellow"
     content = "(erased)" if event.erased else event.content.decode(errors="replace")
-    line.append(printable(content if full else shorten(content, _WIDTH)))
+    yield printable(content if full else shorten(content, _WIDTH))
     for finding in row.findings:
-        line.append(f"\n{'':>28}! " + printable(f"{finding.policy_id}: {finding.reason}"), "red")
-    return line
+        yield f"\n{'':>28}! " + printable(f"{finding.policy_id}: {finding.reason}"), "red"

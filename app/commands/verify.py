@@ -1,15 +1,13 @@
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from rich.text import Text
 
 from execproof.audit.text import printable
 from execproof.commands import options
-from execproof.commands.terminal import console
+from execproof.commands.terminal import print_styled, progress
 from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 
 if TYPE_CHECKING:
@@ -100,29 +98,20 @@ def verify(
 
 
 def print_outcome(word: str, headline: str, lines: Sequence[tuple[str, str]]) -> None:
-    out = console()
-    out.print(Text.assemble((f"{word}: ", "bold green" if word == "Verified" else "bold"), headline))
+    print_styled((f"{word}: ", "bold green" if word == "Verified" else "bold"), headline)
     for label, text in lines:
         style = "bold red" if label.isupper() else "dim"
-        out.print(Text.assemble((f"  {label:<11}", style), printable(text)))
+        print_styled((f"  {label:<11}", style), printable(text))
 
 
 def _verify_store(
     settings: "Settings", trust: "Trust | None", since: "Checkpoint | None", offline: bool, excuse: int
 ) -> "StoreReport":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from execproof.audit.store_check import examine_store, shows_sealed_traces_as_open
     from execproof.streams.access import StoreAccess
 
-    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with StoreAccess.shared(settings) as access, access.use() as store, bar:
-        task, obstacle = bar.add_task("Verifying", total=None), None
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-
+    with StoreAccess.shared(settings) as access, access.use() as store, progress("Verifying") as advance:
+        obstacle = None
         try:
             if not settings.kafka and shows_sealed_traces_as_open(store):
                 examine_store(store, trust, since, advance, ask_anchors=False)

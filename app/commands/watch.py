@@ -8,11 +8,10 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 import click
-from rich.text import Text
 
 from execproof.audit.text import printable
 from execproof.commands import options
-from execproof.commands.terminal import console
+from execproof.commands.terminal import print_styled
 from execproof.schemas.errors import InputError
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ def _print(violation: "Violation", form: str) -> None:
         print(json.dumps(msgspec.to_builtins(violation)), flush=True)
         return
     facts = {"tool": violation.tool, "agent": violation.agent, "user": violation.user_id}
-    line = Text.assemble(
+    print_styled(
         (f"{violation.time:%Y-%m-%d %H:%M:%S}Z ", "dim"),
         ("blocked " if violation.blocked else "flagged ", "bold red" if violation.blocked else "bold yellow"),
         (printable(violation.policy_id), "bold"),
@@ -88,4 +87,3 @@ def _print(violation: "Violation", form: str) -> None:
         (f"  trace {violation.trace_id}  ", "dim"),
         printable(violation.reason),
     )
-    console().print(line)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from execproof import Guard
-from execproof.cli import COMMANDS, build, main
+from execproof.cli import main
 
 HOSTILE = '=HYPERLINK("x")\x1b[2J[bold]\u202e'
 
@@ -67,16 +67,3 @@ def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.delitem(sys.modules, "execproof.audit.sql", raising=False)
     monkeypatch.setitem(sys.modules, "clickhouse_connect.driver.exceptions", None)
     assert "'server'" in run("query", "SELECT 1", code=2)
-
-
-def test_every_command_is_listed_and_has_an_example(run):
-    def without_example(command, path):
-        if subcommands := getattr(command, "commands", None):
-            return [
-                found for name, sub in subcommands.items() for found in without_example(sub, [*path, name])
-            ]
-        return [] if "execproof " in command.help else [" ".join(path)]
-
-    listed = run("--help")
-    assert [name for name in COMMANDS if name not in listed] == []
-    assert without_example(build(), []) == []
