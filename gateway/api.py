@@ -1,19 +1,13 @@
 """The HTTP API, for an agent that runs its own tools and asks first."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from hashlib import sha256
-from typing import Annotated, Any, Final
+from typing import Annotated, Any
 
-from cachetools import TTLCache
 from fastapi import APIRouter, Body, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
 
 from execproof.gateway import api_models as models
-from execproof.gateway import strictjson
+from execproof.gateway.api_route import RETRYABLE, StrictRoute
 from execproof.gateway.gate import (
     TRACE_HEADER,
     at_desk,
@@ -21,95 +15,17 @@ from execproof.gateway.gate import (
     client_of,
     desk_of,
     json_response,
-    media_type,
-    refused,
 )
-from execproof.gateway.limits import MAX_REMEMBERED, Refusal
-from execproof.producers.refusals import Denied
 
-Handler = Callable[[Request], Coroutine[Any, Any, Response]]
-
-MAX_KEY_CHARS: Final = 200
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     403: {"model": models.Refused, "description": "Denied, withheld, or waiting for approval."},
     "default": {"model": models.Refused, "description": "Not decided. Treat it as a denial."},
 }
-_RETRYABLE = {
-    "parameters": [
-        {
-            "name": "Idempotency-Key",
-            "in": "header",
-            "description": "The same request again under this key gets the first answer, and adds nothing.",
-            "schema": {"type": "string", "maxLength": MAX_KEY_CHARS},
-        }
-    ]
-}
 
-router = APIRouter(prefix="/v1", responses=_REFUSALS)
+router = APIRouter(prefix="/v1", responses=_REFUSALS, route_class=StrictRoute)
 
 
-class Retries:
-    """Answers by Idempotency-Key. A retry that overtakes the first attempt waits for its answer."""
-
-    def __init__(self, seconds: float) -> None:
-        self._answers: defaultdict[str, TTLCache[tuple[str, str], tuple[bytes, asyncio.Task[Response]]]]
-        self._answers = defaultdict(lambda: TTLCache(MAX_REMEMBERED, seconds))
-
-    async def answer(self, key: str, request: Request, handle: Handler) -> Response:
-        if len(key) > MAX_KEY_CHARS:
-            raise Refusal(400, f"an Idempotency-Key is limited to {MAX_KEY_CHARS} characters")
-        client = client_of(request)
-        answers, slot = self._answers[client.agent], (client.trace_id, key)
-        named = request.headers.get(TRACE_HEADER, "").encode()
-        asked = sha256(b" ".join((request.scope["raw_path"], named, body_of(request)))).digest()
-        known = answers.get(slot)
-        if known is None:
-            known = answers[slot] = asked, asyncio.create_task(handle(request))
-        elif known[0] != asked:
-            raise Refusal(409, "this Idempotency-Key was used for another request")
-        try:
-            return await asyncio.shield(known[1])
-        except Exception:  # nothing was decided, so a retry may try again
-            answers.pop(slot, None)
-            raise
-
-
-class _StrictRequest(Request):
-    async def json(self) -> Any:
-        return self.scope["execproof.json"]
-
-
-class _Route(APIRoute):
-    def get_route_handler(self) -> Handler:
-        validate_and_run = super().get_route_handler()
-
-        async def handle(request: Request) -> Response:
-            try:
-                return await validate_and_run(_StrictRequest(request.scope, request.receive))
-            except Denied as denied:
-                return refused(denied)
-            except RequestValidationError as error:
-                first = error.errors()[0]
-                raise Refusal(400, f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}") from None
-
-        async def handle_once(request: Request) -> Response:
-            if body := body_of(request):
-                if media_type(request.headers) != "application/json":
-                    raise Refusal(415, "send the body with Content-Type: application/json")
-                request.scope["execproof.json"] = strictjson.parse(body)
-            key = request.headers.get("idempotency-key")
-            if key and request.method == "POST":
-                retries: Retries = request.app.state.retries
-                return await retries.answer(key, request, handle)
-            return await handle(request)
-
-        return handle_once
-
-
-router.route_class = _Route
-
-
-@router.post("/calls", response_model=models.AllowedCall, openapi_extra=_RETRYABLE)
+@router.post("/calls", response_model=models.AllowedCall, openapi_extra=RETRYABLE)
 async def decide(request: Request, call: models.NewCall) -> Response:
     """Decide a tool call and record it. Run the tool only on status 200, then report its result."""
     desk = desk_of(request)
@@ -147,7 +63,7 @@ async def await_approval(
 
 
 # The path /v1/traces is OTLP's, where exporters send spans by default.
-@router.post("/runs", response_model=models.OpenedTrace, openapi_extra=_RETRYABLE)
+@router.post("/runs", response_model=models.OpenedTrace, openapi_extra=RETRYABLE)
 async def open_trace(request: Request, trace: models.NewTrace | None = None) -> Response:
     """Open the trace of one run of an agent. Its user, session and context are fixed from now on."""
     stated = trace or models.NewTrace.model_validate({})
@@ -156,7 +72,7 @@ async def open_trace(request: Request, trace: models.NewTrace | None = None) -> 
     return json_response({"trace_id": trace_id, "token": token})
 
 
-@router.post("/runs/{trace_id}/events", response_model=models.Allowed, openapi_extra=_RETRYABLE)
+@router.post("/runs/{trace_id}/events", response_model=models.Allowed, openapi_extra=RETRYABLE)
 async def emit_event(
     request: Request, trace_id: str, event: Annotated[models.Text | models.Usage, Body(discriminator="kind")]
 ) -> Response:

@@ -1,7 +1,6 @@
 """What every HTTP request passes first: its host and origin, its token, and the agent's limits."""
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -14,9 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from execproof.gateway import limits
 from execproof.gateway.desk import Client, Desk
-from execproof.gateway.limits import FAULT, MIB, Refusal
+from execproof.gateway.limits import MIB, Refusal, explain, leaves_evidence
 from execproof.producers.refusals import ApprovalPending, Denied
-from execproof.schemas.errors import InputError, Unavailable
 from execproof.schemas.events import DENY, REQUIRE_APPROVAL, to_json
 from execproof.schemas.headers import LOOPBACK, bearer_secret, host_name
 
@@ -27,31 +25,9 @@ HEALTH: Final = "/healthz"
 TOKEN_HEADER: Final = "execproof-token"
 TRACE_HEADER: Final = "execproof-trace"
 
-log = logging.getLogger("execproof")
-
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
-
-
-def explain(error: Exception) -> tuple[int, str]:
-    """The status and message for any error. One that was not foreseen is logged, not shown."""
-    if isinstance(error, Refusal):
-        return error.status, str(error)
-    if isinstance(error, Denied):
-        return 403, str(error)
-    if isinstance(error, InputError):
-        return 400, str(error)
-    if isinstance(error, Unavailable):
-        log.error("%s", error)
-        return 503, FAULT
-    log.error("the gateway failed", exc_info=error)
-    return 500, FAULT
-
-
-def leaves_evidence(error: Exception) -> bool:
-    """A denial is recorded already, and a flood that is being turned away must not fill the disk."""
-    return isinstance(error, InputError) or (isinstance(error, Refusal) and error.status != 429)
 
 
 def _is_call(scope: Scope) -> bool:

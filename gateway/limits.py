@@ -1,8 +1,12 @@
 """What the gateway accepts, what its operator can choose, and how it refuses."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
+
+from execproof.producers.refusals import Denied
+from execproof.schemas.errors import InputError, Unavailable
 
 MIB: Final = 1 << 20
 MAX_REQUEST_BYTES: Final = 8 * MIB
@@ -17,6 +21,8 @@ MAX_ARRIVING_BYTES: Final = 128 * MIB  # the bodies of those requests
 MAX_HELD_BYTES: Final = 128 * MIB  # the requests behind its open calls, and again its open traces
 ENTRY_BYTES: Final = 4096  # added for each, which bounds their number
 MAX_REMEMBERED: Final = 20_000  # answers kept for retries
+
+log = logging.getLogger("execproof")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +51,23 @@ class Refusal(Exception):
 
 
 FAULT: Final = "execproof failed, so this is denied. The gateway's log has the cause."
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    """The status and message for any error. One that was not foreseen is logged, not shown."""
+    if isinstance(error, Refusal):
+        return error.status, str(error)
+    if isinstance(error, Denied):
+        return 403, str(error)
+    if isinstance(error, InputError):
+        return 400, str(error)
+    if isinstance(error, Unavailable):
+        log.error("%s", error)
+        return 503, FAULT
+    log.error("the gateway failed", exc_info=error)
+    return 500, FAULT
+
+
+def leaves_evidence(error: Exception) -> bool:
+    """A denial is recorded already, and a flood that is being turned away must not fill the disk."""
+    return isinstance(error, InputError) or (isinstance(error, Refusal) and error.status != 429)

@@ -23,6 +23,7 @@ _TYPES: Final = {
     dict: "object",
     type(None): "null",
 }
+_COMBINING: Final = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _MAX_STEPS: Final = 2_000_000  # unions inside unions multiply the work
 
 
@@ -45,10 +46,8 @@ class _Walk:
             raise RecursionError
         if not isinstance(schema, dict):
             return value
-        for part in self._referred(schema.get("$ref")), *_listed(schema.get("allOf")):
-            value = self.value(value, part, at)
-        for choices in filter(None, (_listed(schema.get("anyOf")), _listed(schema.get("oneOf")))):
-            value = self._chosen(value, choices, at)
+        if not _COMBINING.isdisjoint(schema):
+            value = self._combined(value, schema, at)
         allowed = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
         if types := _listed(schema.get("type")) or [_TYPES[type(item)] for item in allowed]:
             value = _typed(value, types, at)
@@ -62,6 +61,13 @@ class _Walk:
                 self.value(item, first[n] if n < len(first) else schema.get("items"), f"{at}[{n}]")
                 for n, item in enumerate(value)
             ]
+        return value
+
+    def _combined(self, value: Any, schema: dict[str, Any], at: str) -> Any:
+        for part in self._referred(schema.get("$ref")), *_listed(schema.get("allOf")):
+            value = self.value(value, part, at)
+        for choices in filter(None, (_listed(schema.get("anyOf")), _listed(schema.get("oneOf")))):
+            value = self._chosen(value, choices, at)
         return value
 
     def _object(self, value: dict[str, Any], schema: dict[str, Any], at: str) -> dict[str, Any]:

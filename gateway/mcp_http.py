@@ -27,6 +27,7 @@ from execproof.schemas.errors import InputError
 SESSION: Final = "mcp-session-id"
 _VERSION: Final = "mcp-protocol-version"
 _JSON, _EVENTS = "application/json", "text/event-stream"
+_IDLE_SECONDS: Final = 4  # uvicorn and Node close a connection at 5, which could meet a call on its way
 # With those that start with "mcp-", the only headers that cross. No credential or cookie does.
 _TO_SERVER: Final = ("accept", "last-event-id", "traceparent", "tracestate", "user-agent")
 _TO_CLIENT: Final = ("allow", "cache-control", "retry-after", "x-accel-buffering")
@@ -41,9 +42,10 @@ class McpProxy:
 
     @cached_property
     def http(self) -> aiohttp.ClientSession:
-        """It keeps no cookies, adds no headers of its own, and trusts the roots that anchors' requests do."""
+        """It keeps no cookies, adds no headers of its own, and trusts certifi's roots or SSL_CERT_FILE."""
+        roots = httpx.create_ssl_context()
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=httpx.create_ssl_context()),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=roots),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
         )
@@ -176,7 +178,11 @@ class _Exchange:
         return response
 
     def _trouble(self, error: Exception) -> str:
-        log.warning("MCP server %s: %s: %s", self._name, type(error).__name__, error)
+        # aiohttp's other errors quote the address, which may hold a key, or the server's unjudged bytes.
+        cause = (
+            error if isinstance(error, Refusal | InputError | aiohttp.ClientOSError) else type(error).__name__
+        )
+        log.warning("MCP server %s: %s", self._name, cause)
         return str(error) if isinstance(error, Refusal) else "the MCP server gave no readable answer"
 
     def _sealed(self, session: str) -> str:

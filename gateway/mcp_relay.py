@@ -17,8 +17,7 @@ from cachetools import TTLCache
 from execproof.gateway import mcp_messages as rpc
 from execproof.gateway import strictjson
 from execproof.gateway.desk import Client, Desk
-from execproof.gateway.gate import explain, leaves_evidence
-from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES
+from execproof.gateway.limits import ENTRY_BYTES, MAX_HELD_BYTES, explain, leaves_evidence
 from execproof.gateway.mcp_arguments import conformed
 from execproof.gateway.mcp_messages import Message
 from execproof.gateway.mcp_tools import Ask, ListingRefused, ToolSchemas

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from execproof.gateway import api, envoy, otlp
+from execproof.gateway.api_route import Retries
 from execproof.gateway.desk import Desk
 from execproof.gateway.gate import ENVOY, HEALTH, Gate, json_response, refused
 from execproof.gateway.limits import Options, Refusal
@@ -70,7 +71,7 @@ def make_app(guard: Guard, options: Options) -> FastAPI:
         guard.flush(STOP_SECONDS)
 
     app = documented_app(lifespan=lifespan, exception_handlers={HTTPException: _no_route})
-    app.state.desk, app.state.spans, app.state.retries = desk, spans, api.Retries(options.call_seconds)
+    app.state.desk, app.state.spans, app.state.retries = desk, spans, Retries(options.call_seconds)
     app.router.routes[:0] = [
         Route(ENVOY + "{path:path}", envoy.check, methods=envoy.METHODS),
         Route("/mcp/{name}", mcp.serve, methods=["GET", "POST", "DELETE"]),

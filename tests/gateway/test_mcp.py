@@ -12,10 +12,11 @@ import pytest
 from conformance.driver import CARD, POLICIES, recorded, steps, toolbox, undecided
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from services.certificates import CertificateAuthority
 from services.gateway import mcp_server, running_gateway, serving
 from services.processes import EXECPROOF, free_ports, wait_until
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from execproof.gateway.limits import Upstream
@@ -275,6 +276,23 @@ def test_a_server_that_is_down_is_reported_and_nothing_is_counted(guard):
         assert bot.post("/mcp/x", json=request(1, "ping")).status_code == 502
         assert bot.post("/mcp/y", json=request(1, "ping")).status_code == 404
     assert len(undecided(guard)) == 2
+
+
+def test_a_server_needs_a_trusted_certificate_and_may_not_redirect(guard, tmp_path, monkeypatch):
+    server, authority = Scripted(), CertificateAuthority(tmp_path / "ca")
+
+    def ping():
+        with running_gateway(guard, mcp={"x": Upstream(url)}) as gateway:
+            return gateway.client("bot").post("/mcp/x", json=request(1, "ping")).status_code
+
+    app = Starlette(routes=[Route("/", server.serve, methods=["POST"])])
+    with serving(app, *authority.issue("server")) as url:
+        assert ping() == 502
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
+        assert ping() == 200
+        server.respond = lambda _: RedirectResponse("/")
+        assert ping() == 502
+    assert len(server.messages) == 2
 
 
 def test_a_stream_flows_at_once_and_ends_upstream_when_the_client_leaves(guard):

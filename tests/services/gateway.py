@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from execproof.commands.listener import listen, make_server
+from execproof.commands.listener import listen, make_server, url_of
 from execproof.gateway.limits import Options
 from execproof.gateway.server import make_app
 from execproof.schemas.tokens import Tokens
@@ -17,10 +17,10 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "gateway"
 
 
 @contextmanager
-def serving(app):
+def serving(app, certificate=None, key=None):
     """Run an ASGI app on a thread, and yield its URL."""
-    server, listener = make_server(app, stop_seconds=1), listen("127.0.0.1", 0)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server, listener = make_server(app, 1, certificate, key), listen("127.0.0.1", 0)
+    url = url_of("127.0.0.1", listener, certificate)
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
