@@ -217,7 +217,7 @@ class Trace:
             step = self.step(writer, kind, "", now, detail)
             setattr(step, "usage" if kind == USAGE_STAGE else "text", snapshot)
             self.guard.announce(engine)
-            decision = engine.decide(step, next(writer.ids), self.enforce)
+            decision = engine.decide(step, next(writer.ids), self.enforce, new_id=True)
             detail["policy"] = decision.record
         verdict, blocked = (decision.verdict, decision.blocked) if decision else ("", False)
         content, flags = encode(snapshot, detail, personal=blocked)
