@@ -1,51 +1,44 @@
 """The cost of one decision, beside other engines on the same rules and calls.
 
-    pip install cedarpy regopy agent-governance-toolkit-core
-    python benchmarks/decision.py [--json]
-
 Rule n forbids tool n an amount above 500. Calls cycle through the tools with amounts that differ, and
-one in ten is denied. Each engine's answers are checked before it is timed. Times are CPU microseconds,
-the best of five rounds. A peer that is not installed is left out.
+one in ten is denied. Each engine's answers are checked before it is timed.
 """
 
-import argparse
-import json
-import os
+import itertools
 import random
-import sys
-import tempfile
 import time
-from pathlib import Path
+
+from workload import compare, report, scratch_home
 
 from execproof.policies.engine import Engine
 from execproof.policies.sets import PolicySet
-from execproof.policies.state.memory import MemoryState
-from execproof.policies.state.sqlite import SqliteState
+from execproof.policies.state import open_state
 from execproof.policies.step import Step
+from execproof.schemas.settings import load_settings
 
 LIMIT = 500
-CALLS = 1000
-ROUNDS = 5
+CALLS = 2000
 
 
-def policy_text(rules, counted=False):
+def policy_text(rules, counted=False, distinct=False):
+    """With `distinct`, limits differ by a fraction, so that no two rules share a compiled program."""
     lines = ["policies:", "  - {policy_id: any, effect: ALLOW}"]
     for n in range(rules):
         lines += [f"  - policy_id: p{n}", f"    target: action.name == 'tool{n}'", "    effect: DENY"]
-        lines += ["    conditions:", f"      - action.params.amount <= {LIMIT}"]
+        lines += ["    conditions:", f"      - action.params.amount <= {LIMIT}" + f".{n:04}" * distinct]
         lines += ["      - context.spent + action.params.amount <= 1000000000"] * counted
     if counted:
         lines += ["counters: [{name: spent, add: action.params.amount, per: context.user.id, window: day}]"]
     return "\n".join(lines)
 
 
-def execproof(rules, state=None):
-    engine = Engine(PolicySet.parse(policy_text(rules, state is not None)), state or MemoryState())
-    context, now = {"user": {"id": "u1"}}, time.time_ns() // 1000
+def execproof(rules, **options):
+    engine = Engine(PolicySet.parse(policy_text(rules, **options)), open_state(load_settings()))
+    context, now, ids = {"user": {"id": "u1"}}, time.time_ns() // 1000, map(str, itertools.count())
 
     def allows(tool, amount):
         step = Step("action", tool, {"amount": amount}, "agent", context, None, "trace", now)
-        return not engine.decide(step, os.urandom(8).hex() if state else "").blocked
+        return not engine.decide(step, next(ids), new_id=True).blocked
 
     return allows
 
@@ -101,46 +94,42 @@ def agt(rules):
     return lambda tool, amount: evaluator.evaluate({f"{tool}_amount": amount}).allowed
 
 
-def measure(allows, rules):
-    chance = random.Random(1)
+def contender(engine, rules, **options):
+    allows, chance = engine(rules, **options), random.Random(1)
     calls = [(f"tool{n % rules}", chance.randint(1, LIMIT) + LIMIT * (n % 10 == 0)) for n in range(CALLS)]
     if any(allows(tool, amount) != (amount <= LIMIT) for tool, amount in calls):
         raise SystemExit("an engine gave a wrong answer")
-    rounds = []
-    for _ in range(ROUNDS):
-        start = time.process_time()
+
+    def run():
         for tool, amount in calls:
             allows(tool, amount)
-        rounds.append(time.process_time() - start)
-    return round(min(rounds) / CALLS * 1e6, 1)
+        return CALLS
+
+    return run
 
 
-def run():
-    results = {f"execproof, {rules} policies": measure(execproof(rules), rules) for rules in (4, 200, 2000)}
-    with tempfile.TemporaryDirectory() as folder:
-        state = SqliteState(Path(folder) / "state.db")
-        results["execproof, 200 policies and a SQLite counter"] = measure(execproof(200, state), 200)
-        state.close()
-    for name, peer in {
-        "cedarpy, indexed by tool": cedar,
-        "regopy, indexed by tool": rego,
-        "AGT": agt,
-    }.items():
-        try:
-            results[f"{name}, 200 policies"] = measure(peer(200), 200)
-        except ImportError as error:
-            print(f"{name} is left out: {error}", file=sys.stderr)
-    start = time.process_time()
-    PolicySet.parse(policy_text(2000))
-    results["execproof, loading 2000 policies"] = round((time.process_time() - start) * 1e6)
-    return results
+def by_size():
+    contenders = {f"{rules:,} policies": contender(execproof, rules) for rules in (4, 200, 2000)}
+    contenders["2,000 policies, each with another limit"] = contender(execproof, 2000, distinct=True)
+    contenders["200 policies and a durable counter"] = contender(execproof, 200, counted=True)
+    report("One decision, by the size of the set", compare(contenders, 21), "us", "4 policies")
+
+
+def beside_peers():
+    peers = {"cedarpy, indexed by tool": cedar, "regopy, indexed by tool": rego, "AGT": agt}
+    engines = {"execproof": execproof, **peers}
+    figures = compare({name: contender(engine, 200) for name, engine in engines.items()})
+    report("One decision among 200 policies", figures, "us", min(peers, key=figures.get))
+
+
+def loading():
+    text, start = policy_text(2000), time.process_time()
+    PolicySet.parse(text)
+    report("Loading a set", {"2,000 policies": (time.process_time() - start) * 1e3}, "ms")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--json", action="store_true")
-    if parser.parse_args().json:
-        print(json.dumps(run(), indent=2))
-    else:
-        for name, micros in run().items():
-            print(f"{name:<48}{micros:>10} µs")
+    with scratch_home():
+        loading()
+        by_size()
+        beside_peers()

@@ -17,6 +17,7 @@ from execproof.policies.ledger import (
     Ledger,
     give_back,
     has_happened,
+    note_success,
     spans_to_note,
 )
 from execproof.policies.rules import Plan
@@ -50,6 +51,7 @@ class LiveScope(Scope):
     facts: dict[str, int] | None = None
     answers: dict[str, bool | str] | None = None
     engine: "Engine"
+    judgement = CLEAR  # once it is reached
 
     def history(self, fact: str, span: str, tool: str) -> bool:
         if tool not in self.engine.policies.history_tools and is_sensitive(tool):
@@ -168,13 +170,7 @@ class Engine:
                 return msgspec.structs.replace(record, counters=(*record.counters, *returned))
         elif self._history and (spans := spans_to_note(self.policies, step, "succeeded")):
             try:
-                for _ in range(MAX_RACES):
-                    with suppress(Replaced):
-                        ledger = Ledger(self.state, step)
-                        ledger.note("succeeded", spans)
-                        action_id = decision.action_id or "done"
-                        if not ledger.writes or self.state.commit(ledger.changes, action_id, step.now or 0):
-                            break
+                note_success(self.state, step, spans, decision.action_id or "done")
             except Unavailable as error:
                 log.warning("a success is missing from the shared history: %s", error)
         return record
@@ -219,11 +215,11 @@ class Engine:
                     raise Unavailable(TOO_BUSY)
                 for demand in demands:  # a commit whose answer was lost looks like a lost race
                     ledger.read(policies.name, demand, scope, "" if new_id and not races else action_id)
+                if spans:  # before policies read it, so that of two racing first calls one is judged again
+                    ledger.note("attempted", spans)
                 judgement = judge(policies, plan, scope, obstacle_to_counting(demands), approved)
                 if enforce and judgement.deciders:
                     return self._decision(judgement, scope, enforce, approved, ledger.readings())
-                if spans:
-                    ledger.note("attempted", spans)
                 if not ledger.writes or self.state.commit(ledger.changes, action_id, step.now or 0):
                     decision = self._decision(judgement, scope, enforce, approved, ledger.counts)
                     decision.action_id, decision.held = action_id, ledger.held
@@ -249,6 +245,7 @@ class Engine:
         counts: Sequence[Count] = (),
         store_down: bool = False,
     ) -> Decision:
+        scope.judgement = judgement
         record = Record(
             self.policies.digest,
             tuple(judgement.fired),

@@ -53,7 +53,7 @@ def judge(
     A policy that cannot be evaluated is taken as `recorded` has it, else as being in the call's favour.
     That happens only after the fact: a live call has all its values.
     """
-    entries = plan.inline
+    entries: Sequence[Entry] = plan.inline
     if plan.all_good is not None and plan.all_good.evaluate(scope) is True:
         entries = plan.unjoined
     permitted = bool(plan.permits) or plan.stage != ACTION_STAGE

@@ -4,6 +4,7 @@ A history fact is kept as a counter that is added to once, so both commit in one
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 import msgspec
@@ -117,6 +118,16 @@ class Ledger(msgspec.Struct, gc=False):
         user = self.step.context["user"]
         personal = user_id in labels or user.get("email") in labels or user.get("phone") in labels
         return self.state.owner(user_id) if personal or counter.window in ("trace", "session") else ""
+
+
+def note_success(state: State, step: Step, spans: Sequence[str], action_id: str) -> None:
+    for _ in range(MAX_RACES):
+        with suppress(Replaced):
+            ledger = Ledger(state, step)
+            ledger.note("succeeded", spans)
+            if not ledger.writes or state.commit(ledger.changes, action_id, step.now or 0):
+                return
+    raise Unavailable(TOO_BUSY)
 
 
 def give_back(state: State, held: Held, action_id: str, now: int) -> Count | None:

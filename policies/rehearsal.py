@@ -1,6 +1,5 @@
 """The Guard's engine on scratch state, for backtests, policy tests and explanations."""
 
-from collections.abc import Sequence
 from decimal import Decimal
 from itertools import count
 
@@ -8,13 +7,13 @@ import msgspec
 
 from execproof.policies.counters import Demand
 from execproof.policies.engine import Decision, Engine, LiveScope
-from execproof.policies.judging import AS_RECORDED, Judgement, evaluate
+from execproof.policies.judging import AS_RECORDED, evaluate
 from execproof.policies.ledger import Ledger
 from execproof.policies.rules import Plan
 from execproof.policies.scope import Masked, Scope
 from execproof.policies.sets import PolicySet
 from execproof.policies.state.memory import MemoryState
-from execproof.policies.step import ACTION_STAGE, Count, Step
+from execproof.policies.step import ACTION_STAGE, Step
 from execproof.policies.values import UNKNOWN, Doubt, Unknown
 from execproof.schemas.events import MAX_TIME
 
@@ -52,7 +51,7 @@ class Rehearsal(Engine):
         self._ids = map(str, count())
         self._masked: Masked = {}
         self._answers: dict[str, bool | str] = {}
-        self._judged: tuple[Judgement, LiveScope] | None = None
+        self._judged: LiveScope | None = None
 
     def rehearse(
         self,
@@ -66,7 +65,8 @@ class Rehearsal(Engine):
         self._masked, self._answers, self._judged = masked or {}, answers or {}, None
         plan = self.policies.plan(step.stage, step.tool)
         decision = self.decide(step, next(self._ids), enforce, approved)
-        judgement, scope = self._judged or (Judgement(decision.verdict, {}), self._scope(step, plan))
+        scope = self._judged or self._scope(step, plan)
+        judgement = scope.judgement
         fired, unknown = evaluate(plan.audit, scope)
         fired = {name: why for name, why in judgement.fired.items() if why != AS_RECORDED} | fired
         return Rehearsed(decision, fired, (*judgement.unknown, *unknown), scope)
@@ -89,20 +89,8 @@ class Rehearsal(Engine):
         self.state.commit([change], next(self._ids), step.now or 0)
 
     def _scope(self, step: Step, plan: Plan) -> LiveScope:
-        scope = _RehearsalScope(step)
+        scope = self._judged = _RehearsalScope(step)
         scope.engine, scope.masked = self, self._masked
         if self._answers:
             scope.answers = dict(self._answers)
         return scope
-
-    def _decision(
-        self,
-        judgement: Judgement,
-        scope: LiveScope,
-        enforce: bool,
-        approved: bool,
-        counts: Sequence[Count] = (),
-        store_down: bool = False,
-    ) -> Decision:
-        self._judged = judgement, scope
-        return super()._decision(judgement, scope, enforce, approved, counts, store_down)

@@ -103,7 +103,9 @@ class _Series:
     ) -> None:
         seen = ordinal - (added is not None)
         if seen < self.ordinal:
-            raise Contradiction("two calls claim one ordinal, so one of them did not count the other")
+            raise Contradiction(
+                "two calls claim one ordinal: one did not count the other, or the state store lost it"
+            )
         if seen > self.ordinal:
             if added is None:
                 return

@@ -1,6 +1,7 @@
-"""The SQLite file: its format, and how series are loaded from it and folded into it."""
+"""The SQLite file: its format, and every statement that is run on it."""
 
 import sqlite3
+import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,6 +64,9 @@ class Database(sqlite3.Connection):
         if steps := "".join(_MIGRATIONS[version:]):
             self.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
 
+    def secret(self) -> bytes:
+        return bytes(self.execute("SELECT value FROM secret").fetchone()[0])
+
     def generation(self) -> int:
         """Names the journal whose changes come after those in here."""
         return int(self.execute("SELECT generation FROM folds").fetchone()[0])
@@ -123,3 +127,36 @@ class Database(sqlite3.Connection):
         self.executemany("DELETE FROM series WHERE key = ?", expired)
         self.execute("UPDATE folds SET swept_to = ?", (last,))
         return [key for (key,) in expired]
+
+    def approval(self, approval_id: str) -> bytes | None:
+        rows = self.execute("SELECT value FROM approvals WHERE id = ?", (approval_id,)).fetchall()
+        return rows[0][0] if rows else None
+
+    def approvals(self) -> list[bytes]:
+        rows = self.execute("SELECT value FROM approvals WHERE expires >= ?", (time.time_ns() // 1000,))
+        return [value for (value,) in rows]
+
+    def swap_approval(
+        self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
+    ) -> bool:
+        self.execute("PRAGMA synchronous = FULL")  # a used approval stays used after a power cut
+        if old is None:
+            self.execute("DELETE FROM approvals WHERE expires < ?", (time.time_ns() // 1000,))
+            insert = "INSERT OR IGNORE INTO approvals VALUES (?, ?, ?, ?)"
+            swapped = self.execute(insert, (approval_id, new, owner, expires)).rowcount
+        else:
+            update = "UPDATE approvals SET value = ?, expires = ? WHERE id = ? AND value = ?"
+            swapped = self.execute(update, (new, expires, approval_id, old)).rowcount
+        self.execute("PRAGMA synchronous = NORMAL")
+        return swapped == 1
+
+    def remove(self, owner: str) -> int:
+        return sum(
+            self.execute(f"DELETE FROM {table} WHERE owner = ?", (owner,)).rowcount
+            for table in ("series", "approvals")
+        )
+
+    def empty_log(self) -> None:
+        """secure_delete zeroes what is removed, but older copies of its pages are in the write-ahead log."""
+        if self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            raise sqlite3.OperationalError("another process is holding its log; erase again")

@@ -95,7 +95,7 @@ class RedisState(State):
         except ValueError:
             raise InputError("the state setting is not a valid Redis address: redis://host:6379/0") from None
         self._prefix = f"{prefix}:"
-        self._identity_key, self._identity, self._secret = f"{prefix}:identity", b"", b""
+        self._identity_key, self._identity = f"{prefix}:identity", b""
         self._read, self._commit, self._swap = map(self._client.register_script, (_READ, _COMMIT, _SWAP))
 
     @contextmanager
@@ -124,6 +124,7 @@ class RedisState(State):
         return [f"{self._prefix}counter:{key}", f"{self._prefix}counter:{key}:times"]
 
     def read(self, key: str, action_id: str = "", since: int | None = None) -> Reading:
+        self.secret()  # the key may come from another process, as when a hook gives an addition back
         with self._reaching():
             values = [f"+{action_id}", "" if since is None else since, self._identity]
             found = self._read([*self._keys(key), self._identity_key], values)

@@ -7,24 +7,24 @@ database with the journal's changes on top, and each process follows the journal
 
 import fcntl
 import os
-import sqlite3
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from execproof.policies.forking import pause_threads, resume_threads
 from execproof.policies.state.base import Change, Reading, State
-from execproof.policies.state.database import Database
 from execproof.policies.state.journal import Journal
 from execproof.policies.state.series import NEVER, Series
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.files import private_folder
+
+if TYPE_CHECKING:
+    from execproof.policies.state.database import Database
 
 _REMEMBERED_KEYS = 20_000
 _FOLD_AFTER = 3600 * 1_000_000  # so that expired totals are dropped where calls are few, too
@@ -36,13 +36,12 @@ Result = TypeVar("Result")
 
 
 class SqliteState(State):
-    _db: Database
+    _db: "Database"
     _journal: Journal
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._opened = ExitStack()
-        self._secret = b""  # empty while the files are closed
         self._busy = False
         self._series: dict[str, Series] = {}
         self._changed: dict[str, Series] = {}  # those of them that the journal has changes for
@@ -56,11 +55,13 @@ class SqliteState(State):
                 raise Unavailable("this thread is already using the state store")
             try:
                 self._busy = True
-                if not self._secret:
+                if not self._secret:  # it is empty while the files are closed
                     self._open()
                 return work(*arguments)
             except BaseException as error:
                 self.close()  # which frees every lock, and forgets what may be half done
+                import sqlite3
+
                 if isinstance(error, sqlite3.Error | OSError | ValueError):
                     raise Unavailable(f"the state store {self.path} cannot be used: {error}") from None
                 raise
@@ -68,6 +69,8 @@ class SqliteState(State):
                 self._busy = False
 
     def _open(self) -> None:
+        from execproof.policies.state.database import Database  # many agents never need SQLite
+
         private_folder(self.path.parent)
         path = Path(os.path.realpath(self.path))  # as SQLite does, so that all names lead to one journal
         journal = path.with_name(f"{path.name}-counts")
@@ -81,7 +84,7 @@ class SqliteState(State):
             self._db.prepare(version)
             self._journal = Journal(journal, path.stat())
             self._opened.callback(self._journal.close)
-            (self._secret,) = self._db.execute("SELECT value FROM secret").fetchone()
+            self._secret = self._db.secret()
         finally:
             os.close(turn)
 
@@ -168,51 +171,30 @@ class SqliteState(State):
             self._series.pop(key, None)
         self._changed, self._fold_at = {}, NEVER
 
-    def _select(self, query: str, *values: Any) -> list[Any]:
-        return self._use(lambda: [value for (value,) in self._db.execute(query, values)])
-
     def approval(self, approval_id: str) -> bytes | None:
-        return next(iter(self._select("SELECT value FROM approvals WHERE id = ?", approval_id)), None)
+        return self._use(lambda: self._db.approval(approval_id))
 
     def approvals(self) -> list[bytes]:
-        return self._select("SELECT value FROM approvals WHERE expires >= ?", time.time_ns() // 1000)
+        return self._use(lambda: self._db.approvals())
 
     def swap_approval(
         self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
     ) -> bool:
-        def swap() -> bool:
-            db = self._db
-            db.execute("PRAGMA synchronous = FULL")  # a used approval stays used after a power cut
-            if old is None:
-                db.execute("DELETE FROM approvals WHERE expires < ?", (time.time_ns() // 1000,))
-                insert = "INSERT OR IGNORE INTO approvals VALUES (?, ?, ?, ?)"
-                swapped = db.execute(insert, (approval_id, new, owner, expires)).rowcount
-            else:
-                update = "UPDATE approvals SET value = ?, expires = ? WHERE id = ? AND value = ?"
-                swapped = db.execute(update, (new, expires, approval_id, old)).rowcount
-            db.execute("PRAGMA synchronous = NORMAL")
-            return swapped == 1
-
-        return self._use(swap)
+        return self._use(lambda: self._db.swap_approval(approval_id, old, new, owner, expires))
 
     def forget(self, user_id: str) -> int:
-        def remove(owner: str) -> int:
-            self._journal.lock()
-            self._follow()
-            self._fold(-NEVER)
-            self._series = {}
-            removed = sum(
-                self._db.execute(f"DELETE FROM {table} WHERE owner = ?", (owner,)).rowcount
-                for table in ("series", "approvals")
-            )
-            self._journal.unlock()
-            # secure_delete has zeroed the pages; their older copies are in the write-ahead log.
-            if self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise sqlite3.OperationalError("another process is holding its log; erase again")
-            self._journal.sync()
-            return removed
+        return self._use(self._forget, self.owner(user_id)) if user_id and self.path.exists() else 0
 
-        return self._use(remove, self.owner(user_id)) if user_id and self.path.exists() else 0
+    def _forget(self, owner: str) -> int:
+        self._journal.lock()
+        self._follow()
+        self._fold(-NEVER)
+        self._series = {}
+        removed = self._db.remove(owner)
+        self._journal.unlock()
+        self._db.empty_log()
+        self._journal.sync()
+        return removed
 
     def close(self) -> None:
         with _lock:

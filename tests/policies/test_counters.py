@@ -12,6 +12,7 @@ from policy_helpers import ALLOW_ALL, NOW, Evidence, attempt, call, decide, deny
 
 from execproof.policies.approvals import Approvals
 from execproof.policies.counters import DAY, SECOND
+from execproof.policies.judging import judge
 from execproof.policies.state import open_state
 from execproof.policies.totals import CounterTotals
 from execproof.schemas.events import to_json
@@ -146,6 +147,27 @@ def test_history_is_shared_between_writers(state, span):
     assert runs(other, 1, session="s1")
     assert runs(other, 1, session="s1", trace_id="t2") == (span == "session")
     assert not runs(other, 1, session="s2", trace_id="t3")
+
+
+def test_of_two_racing_first_calls_one_sees_the_other(state, monkeypatch):
+    rules = ALLOW_ALL, deny_unless("!attempted('pay', 'session')")
+    one, other = engine_of(*rules, state=state), engine_of(*rules, state=open_state(load_settings()))
+
+    def judge_then_lose(*arguments):
+        judgement = judge(*arguments)
+        monkeypatch.setattr("execproof.policies.engine.judge", judge)
+        assert runs(other, 1, session="s")
+        return judgement
+
+    monkeypatch.setattr("execproof.policies.engine.judge", judge_then_lose)
+    assert not runs(one, 1, session="s")
+
+
+def test_another_process_can_give_an_addition_back(state):
+    engine, step = limited(state, 10, count="successes"), call({"x": 10})
+    decision = decide(engine, step)
+    assert limited(open_state(load_settings()), 10, count="successes").finished(step, decision, ok=False)
+    assert [runs(engine, 10), runs(engine, 1)] == [True, False]
 
 
 def test_history_ignores_blocked_and_unrecorded_calls(state):
