@@ -24,4 +24,5 @@ def quick(monkeypatch):
     """The same pacing and retries, on a shorter scale."""
     monkeypatch.setattr("execproof.sinks.posting.FIRST_RETRY_SECONDS", 0.02)
     monkeypatch.setattr("execproof.streams.alerts.GAP_SECONDS", 0.02)
+    monkeypatch.setattr("execproof.streams.alerts._POLL_SECONDS", 0.05)
     monkeypatch.setattr("execproof.streams.exporter.POLL_SECONDS", 0.05)

@@ -106,7 +106,7 @@ def test_an_outage_shows_holds_up_no_other_channel_and_loses_nothing(either, cap
 
 
 def test_a_storm_is_gathered_into_few_messages_that_count_it_all(embedded, monkeypatch):
-    monkeypatch.setattr(Slack, "storm_seconds", 3)
+    monkeypatch.setattr(Slack, "storm_seconds", 1)
     monkeypatch.setattr(alerts, "BURST", 1)
     with Receiver() as slack, running(Alerts(to_slack(embedded, slack))):
         publish(embedded, made_up(1))
@@ -121,7 +121,7 @@ def test_a_storm_is_gathered_into_few_messages_that_count_it_all(embedded, monke
 
         wait_until(lambda: counted() == 3000, "the summary")
     times = [request.time for request in slack.requests]
-    assert all(later - earlier >= 3 for earlier, later in pairwise(times))
+    assert all(later - earlier >= 1 for earlier, later in pairwise(times))
 
 
 def test_a_webhook_gets_every_violation_of_a_storm_in_sizes_that_it_takes(embedded):

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from alerts.alerting import made_up, publish, refund
+from in_process import command
 from services.kafka import Broker
 from services.processes import EXECPROOF, Process, free_ports, wait_until
 
@@ -183,4 +184,4 @@ def test_watch_filters_limits_and_writes_json(embedded, cli):
     done = cli("watch", "--group", "g", "--agent", "sup*", "--limit", "2", "--format", "JSON")
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == [sent[0].id, sent[1].id]
     assert list(violations("g", follow=False)) == sent[2:]
-    assert "--since is a time" in cli("watch", "--since", "soon", code=2).stderr
+    assert "--since is a time" in command("watch", "--since", "soon", code=2).stderr

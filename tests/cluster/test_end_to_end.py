@@ -3,6 +3,7 @@ from collections import Counter
 from subprocess import CalledProcessError
 
 import pytest
+from in_process import command
 from services.certificates import openssl
 from services.observing import partitions_of, wait_sealed
 from services.processes import wait_until
@@ -31,7 +32,7 @@ def test_two_workers_store_what_the_embedded_driver_stores(
     embedded = {"EXECPROOF_KAFKA": "", "EXECPROOF_CLICKHOUSE": "", "EXECPROOF_HOME": tmp_path / "embedded"}
     cli(*job, env=embedded)
     expected = [row["row"] for row in json.loads(cli("query", ROWS, "--format", "json", env=embedded).stdout)]
-    cli("anchor", "add", "rfc3161", authority.url, "--root", authority.ca)
+    command("anchor", "add", "rfc3161", authority.url, "--root", authority.ca)
     wait_until(lambda: {len(partitions_of(each)) for each in workers} == {2, 3}, "a shared group")
 
     cli(*job)
@@ -47,7 +48,7 @@ def test_two_workers_store_what_the_embedded_driver_stores(
     checkpoint = store.latest_checkpoint()
     wait_until(lambda: store.receipts(f"size = {checkpoint.size}"), "the worker's timestamp")
     assert verify_store(store).traces == 215
-    cli("anchor", "export", "--out", "anchored")
+    command("anchor", "export", "--out", "anchored")
     note = tmp_path / "anchored" / "checkpoint.txt"
     check = ("ts", "-verify", "-data", note, "-in", "anchored/rfc3161.tsr", "-CAfile", authority.ca)
     assert note.read_text().splitlines()[1] == str(checkpoint.size)

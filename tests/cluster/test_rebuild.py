@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
+from in_process import command
 from msgspec.structs import replace
 from services.observing import wait_sealed
 from services.processes import wait_until
@@ -46,7 +47,7 @@ def test_a_lost_store_is_rebuilt_and_expiry_is_reported(real_broker, cluster, st
     erasure = Erasure((erased_id.hex(),), "", 0, time.time_ns() // 1000)
     publisher.entries([Entry.sign(erasure, keyring.log_key())])
     wait_until(lambda: store.log_rows("kind = 'erasure'"), "the erasure to be logged")
-    assert "stop the workers first" in cli("rebuild", code=2).stderr
+    assert "stop the workers first" in command("rebuild", code=2).stderr
     assert worker.terminate() == 0
     (known,) = [each for each in keyring.known(WRITER) if each.id == late_key.id]
     keyring.save(replace(known, revoked=datetime.now(UTC)))
@@ -55,7 +56,7 @@ def test_a_lost_store_is_rebuilt_and_expiry_is_reported(real_broker, cluster, st
     before, checkpoint = store.select(HEADERS), store.latest_checkpoint()
     store.command(f"DROP DATABASE {store.name}")
     assert "run `execproof rebuild`" in cli("worker", code=1, timeout=120).stderr
-    assert "Nothing has expired" in cli("rebuild").stdout  # with no policies set any more
+    assert "Nothing has expired" in command("rebuild").stdout  # with no policies set any more
     store = Store(cluster)
     assert store.select(HEADERS) == before
     assert store.latest_checkpoint().note == checkpoint.note
@@ -70,9 +71,9 @@ def test_a_lost_store_is_rebuilt_and_expiry_is_reported(real_broker, cluster, st
     (deletion,) = admin.delete_records([TopicPartition(topic, partition, held.stop)]).values()
     deletion.result()
     expiry = f"Expired: the first {len(held)} records of {topic}/{partition}"
-    assert expiry in cli("rebuild").stdout  # as over a restored backup, nothing is missing
+    assert expiry in command("rebuild").stdout  # as over a restored backup, nothing is missing
     assert store.select(HEADERS) == before
     store.command(f"DROP DATABASE {store.name}")
-    incomplete = cli("rebuild", code=3).stdout
+    incomplete = command("rebuild", code=3).stdout
     assert expiry in incomplete
     assert "sealed traces lack events" in incomplete

@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from in_process import command
 from services.processes import free_ports, wait_until
 from services.records import read_topic
 
@@ -28,8 +29,8 @@ def note(text):
 
 
 def run_agent(script, **variables):
-    command = [sys.executable, "-c", AGENT + script]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
+    agent = [sys.executable, "-c", AGENT + script]
+    return subprocess.run(agent, env=os.environ | variables, capture_output=True, text=True, timeout=120)
 
 
 def shipped(settings):
@@ -66,7 +67,7 @@ def test_without_kafka_an_agent_exits_promptly_and_its_events_arrive_later(kafka
     assert "refused" in cli("ship", code=3, env={"EXECPROOF_KAFKA": nowhere()}).stderr
     assert spooled(kafka)
 
-    assert "0 bytes are left" in cli("ship", "--force").stdout
+    assert "0 bytes are left" in command("ship", "--force").stdout
     assert sorted(shipped(kafka)) == sorted((str(n), False) for n in range(200))
 
 
@@ -80,11 +81,11 @@ def test_a_broker_that_never_answers_does_not_hold_the_exit(home):
     assert list((home / "spool").glob("*-*"))
 
 
-def test_a_damaged_spool_is_shipped_as_a_rejection_with_the_rest(kafka, cli):
+def test_a_damaged_spool_is_shipped_as_a_rejection_with_the_rest(kafka):
     run_agent("note('first'); note('second')", EXECPROOF_KAFKA=nowhere())
     (segment,) = spooled(kafka)
     segment.write_bytes(segment.read_bytes().replace(b"first", b"fir5t"))
-    cli("ship")
+    command("ship")
     with Reader(kafka) as reader:
         held = dict(enumerate(reader.extents("events")))
         fetched = {
@@ -132,5 +133,5 @@ def test_a_following_shipper_picks_up_what_appears_later(kafka):
     assert shipped(kafka) == [("late", False)]
 
 
-def test_ship_without_the_setting_says_what_is_missing(home, cli):
-    assert "set EXECPROOF_KAFKA" in cli("ship", code=2).stderr
+def test_ship_without_the_setting_says_what_is_missing(home):
+    assert "set EXECPROOF_KAFKA" in command("ship", code=2).stderr

@@ -8,6 +8,7 @@ import pytest
 from aiokafka.admin import AIOKafkaAdminClient
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
+from in_process import command
 from services.observing import endpoint, metrics, partitions_of, wait_ready, wait_sealed
 from services.processes import wait_until
 from services.records import WHOLE_TRACE, read_topic, signed_runs
@@ -36,7 +37,7 @@ def traces(key, count, steps=WHOLE_TRACE):
     return [run for _ in range(count) for run in signed_runs(key, steps)]
 
 
-def test_bad_records_are_rejected_with_reasons_while_good_ones_flow(cluster, start_worker, cli):
+def test_bad_records_are_rejected_with_reasons_while_good_ones_flow(cluster, start_worker):
     keyring, stranger = Keyring(cluster.home), SigningKey(os.urandom(32))
     good, truncated, unsigned, altered, misrouted = traces(keyring.writer_key(), 5)
     unsigned.signature = bytes(64)
@@ -58,7 +59,7 @@ def test_bad_records_are_rejected_with_reasons_while_good_ones_flow(cluster, sta
 
     store = wait_sealed(cluster, traces=1)
     wait_until(lambda: store.value("SELECT count() FROM rejected") == 10, "the rejections")
-    listed = json.loads(cli("rejected", "list", "--format", "json").stdout)
+    listed = json.loads(command("rejected", "list", "--format", "json").stdout)
     causes = ["frame is missing", "no value", "truncated", "key is not its trace id", "signature", "enrolled"]
     assert [sum(cause in row["reason"] for row in listed) for cause in causes] == [1, 1, 1, 1, 2, 4]
     wait_until(lambda: metrics(worker)["execproof_rejections_total"] == 10, "the count")
@@ -67,14 +68,14 @@ def test_bad_records_are_rejected_with_reasons_while_good_ones_flow(cluster, sta
     assert store.log_size() == 2
 
     keyring.enroll(stranger.public)
-    replay = cli("rejected", "replay").stdout
+    replay = command("rejected", "replay").stdout
     assert "Replayed 5 records" in replay
     assert "Still refused, 2: the signature" in replay
     wait_sealed(cluster, traces=3, events=12)
     assert store.value("SELECT count() FROM traces WHERE status = 'complete'") == 3
     assert store.value("SELECT count() FROM rejected") == 5
-    assert "Dropped 5" in cli("rejected", "drop", "--all").stdout
-    assert "no rejected record has the id 'ab'" in cli("rejected", "replay", "AB", code=2).stderr
+    assert "Dropped 5" in command("rejected", "drop", "--all").stdout
+    assert "no rejected record has the id 'ab'" in command("rejected", "replay", "AB", code=2).stderr
 
 
 @pytest.mark.peers
@@ -101,7 +102,7 @@ def test_many_megabytes_are_kept_whole_and_an_oversized_record_is_rejected(
 
 
 @pytest.mark.peers
-def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start_worker, cli):
+def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start_worker):
     key, publisher = Keyring(cluster.home).writer_key(), Publisher(cluster)
     first = start_worker(EXECPROOF_IDLE_SECONDS="1")
     second = start_worker(EXECPROOF_IDLE_SECONDS="1", EXECPROOF_KAFKA=real_broker.secure_url)
@@ -115,7 +116,7 @@ def test_workers_share_partitions_and_sigterm_drains(real_broker, cluster, start
     counts = [metrics(each)["execproof_events_total"] for each in (first, second)]
     assert sum(counts) == 440
     assert all(counts)
-    status = json.loads(cli("status", "--format", "json").stdout)
+    status = json.loads(command("status", "--format", "json").stdout)
     assert (status["workers"]["count"], status["store"]["events"], status["rejected"]["count"]) == (2, 440, 0)
 
     publisher.runs(traces(key, 500))
