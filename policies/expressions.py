@@ -21,6 +21,18 @@ _COMPLAINTS = {
 
 
 class Expression:
+    __slots__ = (
+        "_program",
+        "code",
+        "fields",
+        "history",
+        "scoped",
+        "source",
+        "strict",
+        "tests_types",
+        "tools",
+    )
+
     def __init__(self, source: str, code: str, fields: Iterable[Field], scoped: bool = False) -> None:
         self.source = " ".join(source.split())
         self.code = code  # with a variable in the place of each field

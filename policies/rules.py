@@ -83,9 +83,15 @@ Entry = tuple[Policy, bool]  # and whether the tool's name alone meets its targe
 class Plan:
     """What is left to evaluate once the stage and the tool's name are known."""
 
+    # Slots and tuples keep a plan within a few cache lines, which shows in a set of thousands.
+    __slots__ = (
+        "all_good", "applies", "audit", "audited_sessions", "counters",
+        "inline", "permits", "reads_params", "stage", "unjoined",
+    )  # fmt: skip
+
     def __init__(self, stage: str, tool: str, policies: Iterable[Policy], counters: Sequence[Counter]):
         self.stage = stage
-        self.permits: list[Policy] = []  # ALLOW policies that are always met
+        permits = []
         self.inline: list[Entry] = []
         self.audit: list[Entry] = []
         read: set[str] = set()
@@ -96,22 +102,24 @@ class Plan:
             read |= policy.counters
             simple = targeted and not (policy.conditions or policy.dated or policy.form.opa)
             if policy.effect == ALLOW and simple:
-                self.permits.append(policy)
+                permits.append(policy)
             else:
                 (self.audit if policy.form.mode == "audit" else self.inline).append((policy, bool(targeted)))
-        self.counters: list[tuple[Counter, bool | None]] = []  # and whether the step is counted
-        for counter in counters:
-            counted = counter.form.stage == stage and counter.target.for_tool(tool)
-            if counted is not False or counter.name in read:
-                self.counters.append((counter, counted))
+        self.permits = tuple(permits)  # ALLOW policies that are always met
+        self.counters = tuple(  # each with whether the step is counted, or None if the name leaves it open
+            (counter, counted)
+            for counter in counters
+            if (counted := counter.form.stage == stage and counter.target.for_tool(tool)) is not False
+            or counter.name in read
+        )
         self.applies = bool(stage == "action" or self.inline or self.audit or self.counters)
-        self.audited_sessions = [
+        self.audited_sessions = tuple(
             (fact, name)
             for policy, _ in self.audit
             for expression in policy.expressions
             for fact, span, name in expression.history
             if span == "session" and name is not None
-        ]
+        )
         voters = [policy for policy, _ in self.inline if policy.votes]
         parts = [part for policy in voters for part in policy.expressions]
         parts += [part for counter, _ in self.counters if counter.enforced for part in counter.expressions]
@@ -139,7 +147,7 @@ class Plan:
         return sorted(found, key=lambda policy: policy.order)
 
 
-def _join(entries: list[Entry]) -> tuple[Expression | None, list[Entry]]:
+def _join(entries: list[Entry]) -> tuple[Expression | None, tuple[Entry, ...]]:
     """One expression that is true if none of the joined policies fires, and the entries left out of it."""
     parts, rest, size = [], [], 0
     for policy, targeted in entries:
@@ -153,4 +161,4 @@ def _join(entries: list[Entry]) -> tuple[Expression | None, list[Entry]]:
             parts.append(Expression.joined(good, *policy.conditions))
         else:
             parts.append(Expression.joined(f"{{}} == false || {good}", *policy.expressions))
-    return Expression.joined(" && ".join(["{}"] * len(parts)), *parts) if parts else None, rest
+    return Expression.joined(" && ".join(["{}"] * len(parts)), *parts) if parts else None, tuple(rest)

@@ -10,14 +10,15 @@ import operator
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from decimal import Decimal
+from functools import cache, lru_cache
 from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_strings
 
 from execproof.policies.scope import Scope
-from execproof.policies.values import EXACT, Doubt, to_cel, to_decimal, to_double
+from execproof.policies.values import EXACT, Doubt, to_cel, to_double
 
 T = cel.Type
 ROOTS = ("action", "agent", "context", "now", "result", "session", "text", "trace", "usage")
@@ -107,7 +108,7 @@ def _arithmetic(name: str, whole: Callable[..., Any], exact: Callable[..., Any],
         return to_cel(whole(left, right))
 
     def decimals(left: float, right: float) -> float:
-        return to_double(exact(to_decimal(left), to_decimal(right)))
+        return to_double(exact(Decimal(repr(left)), Decimal(repr(right))))
 
     return _declare(
         name,
@@ -202,6 +203,7 @@ def result_type(source: str) -> str:
         raise ValueError(complaint.partition("\nERROR")[0]) from None
 
 
+@lru_cache(maxsize=4096)  # tools under the same conditions share a program, and so the cache lines it fills
 def compile_program(code: str, strict: bool = False) -> Any:
     """With `strict`, it is an error to compare values of different types, other than with null."""
     env = _evaluator(strict)
