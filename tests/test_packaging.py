@@ -1,20 +1,19 @@
 """The package as users get it: built, and installed far from the checkout."""
 
 import json
-import os
 import subprocess
 import sys
 
+import httpx
 import pytest
+from dashboard_site import serving
 from manual import ROOT
 
 pytestmark = pytest.mark.peers
 
 
 def run(*command, cwd, code=0):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("EXECPROOF_")}
-    clean["EXECPROOF_HOME"] = str(cwd / "home")
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=clean, capture_output=True, text=True)
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == code, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -35,7 +34,9 @@ def install(folder, requirement):
     return folder / "env" / "bin" / "execproof"
 
 
-def test_the_wheel_passes_the_demo_and_the_import_and_its_base_verifies_alone(tmp_path, shared):
+def test_the_wheel_passes_the_demo_import_and_dashboard_and_its_base_verifies(
+    home, tmp_path, shared, monkeypatch
+):
     run("uv", "build", "--out-dir", tmp_path, ROOT, cwd=tmp_path)  # through the source archive
     (wheel,) = tmp_path.glob("*.whl")
     auditor = tmp_path / "auditor"
@@ -50,6 +51,10 @@ def test_the_wheel_passes_the_demo_and_the_import_and_its_base_verifies_alone(tm
     for source in (ROOT / "audit/dashboard/static").rglob("*.*"):
         assert (installed / source.relative_to(ROOT)).exists()
     assert (installed / "py.typed").exists()
+    monkeypatch.setenv("PATH", str(full.parent), prepend=":")
+    with serving(home) as link, httpx.Client(base_url=link.partition("/signin")[0], timeout=60) as browser:
+        assert "<script" in browser.get(link, follow_redirects=True).text
+        assert browser.get("/api/violations").json()["violations"] == []
 
     demo = tmp_path / ".execproof-demo"
     assert "Verified" in run(base, "verify", demo / "proof.json", "--trust", demo / "trust.json", cwd=auditor)
@@ -58,6 +63,6 @@ def test_the_wheel_passes_the_demo_and_the_import_and_its_base_verifies_alone(tm
     assert "'server'" in run(base, "demo", cwd=auditor, code=2)
 
 
-def test_the_demo_runs_when_installed_from_a_git_url(tmp_path):
+def test_the_demo_runs_when_installed_from_a_git_url(home, tmp_path):
     command = install(tmp_path, f"execproof[server] @ git+{ROOT.as_uri()}")
     assert "The check fails" in run(command, "demo", cwd=tmp_path)
