@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from execproof.policies.expressions import Expression
-from execproof.policies.fields import is_number
 from execproof.policies.models import DURATION, CounterForm
 from execproof.policies.scope import Scope
 from execproof.policies.values import EXACT, UNKNOWN, Doubt, Unknown, is_sensitive, to_decimal
@@ -21,6 +20,7 @@ KEEP_IDLE = 90 * DAY  # a trace's or session's totals and history are dropped af
 _UNITS = {"s": SECOND, "m": MINUTE, "h": 3600 * SECOND, "d": DAY}
 _SHORTER_THAN_A_CARD = 10**11
 _BINARY = (float, int)
+_NUMBERS = (*_BINARY, Decimal)
 _LARGEST = Decimal(10) ** 18
 
 
@@ -66,7 +66,7 @@ class Counter:
         value = self._amount(scope)
         if type(value) in _BINARY and 0 < value < _SHORTER_THAN_A_CARD:
             return Decimal(repr(value))
-        if is_number(value):
+        if type(value) in _NUMBERS:
             amount = to_decimal(value)
             if amount.is_finite() and 0 <= amount < _LARGEST and _fits(amount):
                 if amount >= _SHORTER_THAN_A_CARD and is_sensitive(value):
@@ -78,7 +78,11 @@ class Counter:
         """7, 7.0 and '7' are one key, so that changing an argument's type opens no new total."""
         if isinstance(value, bool):
             return str(value)
-        if is_number(value) and (number := to_decimal(value)).is_finite() and abs(number.adjusted()) < 400:
+        if (
+            type(value) in _NUMBERS
+            and (number := to_decimal(value)).is_finite()
+            and abs(number.adjusted()) < 400
+        ):
             return f"{EXACT.plus(number).normalize(EXACT):f}"
         raise Doubt(f"the counter {self.name} needs text or a number for each `per`")
 

@@ -101,9 +101,12 @@ class Engine:
             from execproof.policies import opa as client
 
             self.opa = client.Opa(opa)
-        self._history = policies.session_history or bool(policies.trace_history)
+        # Which tools' calls may belong in the shared history.
+        self._noted = {tool for _, tool in policies.trace_history}
+        self._notes_all = policies.session_history or None in self._noted
+        uses_state = bool(self._notes_all or self._noted or policies.counters)
         # Whether `decide`, `finished` and `undo` may wait on a network.
-        self.remote = self.opa is not None or (state.remote and (self._history or bool(policies.counters)))
+        self.remote = self.opa is not None or (state.remote and uses_state)
         self._plain = Decision(ALLOW, False, Record(policies.digest, rules=policies.rules))
         self._plain_on_params = msgspec.structs.replace(self._plain, reads_params=not policies.shadow)
 
@@ -139,9 +142,9 @@ class Engine:
         """
         policies = self.policies
         plan = policies.plan(step.stage, step.tool)
-        spans = (
-            spans_to_note(policies, step, "attempted") if self._history and step.stage == ACTION_STAGE else ()
-        )
+        spans: Sequence[str] = ()
+        if (self._notes_all or step.tool in self._noted) and step.stage == ACTION_STAGE:
+            spans = spans_to_note(policies, step, "attempted")
         if plan.counters or spans:
             decision = self._decide_and_count(plan, step, spans, action_id, enforce, approved, new_id)
         elif plan.permits and not (plan.inline or plan.audited_sessions or approved):
@@ -168,7 +171,9 @@ class Engine:
             if returned := self._give_back(decision, held, step.now or 0):
                 record = record or self._plain.record
                 return msgspec.structs.replace(record, counters=(*record.counters, *returned))
-        elif self._history and (spans := spans_to_note(self.policies, step, "succeeded")):
+        elif (self._notes_all or step.tool in self._noted) and (
+            spans := spans_to_note(self.policies, step, "succeeded")
+        ):
             try:
                 note_success(self.state, step, spans, decision.action_id or "done")
             except Unavailable as error:

@@ -1,7 +1,6 @@
 """The fields that expressions read. Each becomes one CEL variable, so only what is read is converted."""
 
 from collections.abc import Callable
-from decimal import Decimal
 from functools import reduce
 from operator import attrgetter
 from typing import Any
@@ -141,7 +140,3 @@ def _without(value: Any, path: Path) -> Any:
         return value
     rest = {key: item for key, item in value.items() if key != path[0]}
     return rest | {path[0]: _without(value[path[0]], path[1:])} if path[1:] else rest
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float, Decimal)

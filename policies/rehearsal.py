@@ -47,7 +47,7 @@ class Rehearsal(Engine):
     def __init__(self, policies: PolicySet, opa: str | None = None) -> None:
         super().__init__(policies, MemoryState(), opa)
         self.sessions: set[tuple[str, str, str]] = set()
-        self._history = False
+        self._notes_all, self._noted = False, set()
         self._ids = map(str, count())
         self._masked: Masked = {}
         self._answers: dict[str, bool | str] = {}

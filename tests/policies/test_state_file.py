@@ -80,20 +80,36 @@ def test_processes_that_share_a_file_count_like_one_in_memory(path, small, seed)
         past.append((step, action_id, mine, its))
 
 
-def killed_at(number, work):
-    """Whether a child was killed before that line of the store's code, or else finished its work."""
+def stop_at(number, stop):
+    """Call `stop` before that line of the code that changes the store."""
     lines = itertools.count()
 
     def tracer(frame, event, _):
         if frame.f_code.co_name in ("append", "announce_fold", "clear", "fold", "_commit"):
             if event == "line" and next(lines) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
+                stop()
             return tracer
         return None
 
+    sys.settrace(tracer)
+
+
+def interrupted_at(number, work):
+    previous = sys.gettrace()
+    try:
+        stop_at(number, lambda: signal.default_int_handler(signal.SIGINT, None))
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def killed_at(number, work):
     if not (child := os.fork()):
         try:
-            sys.settrace(tracer)
+            stop_at(number, lambda: os.kill(os.getpid(), signal.SIGKILL))
             work()
         finally:
             os._exit(0)
@@ -102,26 +118,29 @@ def killed_at(number, work):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("folds", [False, True])
-def test_a_process_killed_at_any_line_adds_all_or_nothing(path, monkeypatch, folds):
+@pytest.mark.parametrize("stopped_at", [killed_at, interrupted_at])
+def test_a_process_stopped_at_any_line_adds_all_or_nothing(path, monkeypatch, folds, stopped_at):
     monkeypatch.setattr(sqlite, "_open_states", set())
     survivor = counting(SqliteState(path))
     sqlite._open_states.clear()  # so that the forks do not close it, and it must notice what they did
     victim, outcomes, expected = counting(SqliteState(path)), set(), 0
 
     def add():
-        if folds:
-            sqlite._FOLD_AFTER = -1
-        decide(victim, call({"x": 100}))
+        with monkeypatch.context() as patch:
+            if folds:
+                patch.setattr(sqlite, "_FOLD_AFTER", -1)
+            victim.state.close()
+            decide(victim, call({"x": 100}))
 
     for number in itertools.count():
-        killed = killed_at(number, add)
+        stopped = stopped_at(number, add)
         decide(survivor, call({"x": 1}))
         with closing(SqliteState(path)) as newcomer:
             today, recent = totals(counting(newcomer))
         assert today == recent
         outcomes.add(int(today) - expected)
         expected = int(today)
-        if not killed:
+        if not stopped:
             break
     assert outcomes == {1, 101}
 
@@ -147,6 +166,14 @@ def test_a_journal_that_the_database_has_taken_in_is_not_applied_again(path):
     engine.state.close()
     counts.write_bytes(stale)
     assert totals(engine) == ["3", "3"]
+
+
+def test_an_addition_that_was_given_back_does_not_lapse_as_well(path):
+    engine = counting(SqliteState(path))
+    first = decide(engine, call({"x": 1}))
+    decide(engine, call({"x": 10}, now=NOW + 2 * HOUR - 1))  # late enough to fold the journal
+    engine.undo(first)
+    assert totals(engine, now=NOW + 2 * HOUR)[1] == "10"
 
 
 def test_a_link_to_the_file_shares_its_totals(path):
