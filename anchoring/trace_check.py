@@ -113,7 +113,8 @@ class TraceCheck:
         ] = {}  # by seq: verdicts that the policies do not give, as the worker reported
         self.disputes: list[Dispute] = []
         self.violations = 0
-        self.chains = chains.Chains()
+        self.faults: tuple[str, ...] = ()  # as its largest seal has them
+        self._chains = chains.Chains()
         self._seals = seals
         self._due = sorted(seals, key=lambda pair: -pair[1].size)
         self._grounds = grounds
@@ -192,11 +193,11 @@ class TraceCheck:
             raise self.fault(
                 first.seq, f"it is signed by key {key.id}, and was not sealed before its revocation"
             )
-        self.chains.recovered |= signed.recovered
+        self._chains.recovered |= signed.recovered
 
     def _accept(self, part: Sequence[CheckedEvent]) -> None:
         hashes = [checked.hash for checked in part]
-        faults = self.chains.extend([checked.row.event for checked in part], hashes)
+        faults = self._chains.extend([checked.row.event for checked in part], hashes)
         replay, sets, previous = self._replay, self._grounds.sets.get, self._previous
         for at, checked in enumerate(part):
             row = checked.row
@@ -272,13 +273,14 @@ class TraceCheck:
         for name, sealed, found in (
             ("events", seal.root, self._tree.root().hex()),
             ("findings", seal.findings, self._findings.hex()),
-            ("faults", seal.faults, self.chains.faults()),
+            ("faults", seal.faults, self._chains.faults()),
         ):
             if sealed != found:
                 raise EvidenceError(
                     f"trace {self.trace_id}, events 0 to {self.size - 1}: the {name} are not those"
                     f" that the log's entry {index} sealed"
                 )
+        self.faults = seal.faults
 
 
 def _record_of(row: StoredEvent) -> Record:

@@ -1,28 +1,25 @@
 """Reading whole tables a page at a time, each in the order of its key."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from execproof.audit.columns import Summary, read_summaries, read_violations
-from execproof.schemas.stored import StoredEvent
 from execproof.sinks.store import PAGE_ROWS, Store, page_lengths
 
 _AT = "fromUnixTimestamp64Micro({at:Int64}, 'UTC')"
 
 
 def summaries(store: Store) -> Iterator[list[Summary]]:
-    page = read_summaries(store, "1", PAGE_ROWS)
-    while page:
-        yield page
-        page = read_summaries(store, "trace_id > {after:String}", PAGE_ROWS, after=page[-1].trace_id)
+    yield (page := read_summaries(store, "1", PAGE_ROWS))
+    while len(page) == PAGE_ROWS:
+        yield (page := read_summaries(store, "trace_id > {after:String}", PAGE_ROWS, after=page[-1].trace_id))
 
 
 def violations(store: Store) -> Iterator[Sequence[Sequence[Any]]]:
-    page = read_violations(store, "1", PAGE_ROWS)
-    while page:
-        yield page
-        where = f"time >= {_AT} AND (time, id) > ({_AT}, {{id:String}})"
-        page = read_violations(store, where, PAGE_ROWS, at=page[-1][3], id=page[-1][0])
+    yield (page := read_violations(store, "1", PAGE_ROWS))
+    where = f"time >= {_AT} AND (time, id) > ({_AT}, {{id:String}})"
+    while len(page) == PAGE_ROWS:
+        yield (page := read_violations(store, where, PAGE_ROWS, at=page[-1][3], id=page[-1][0]))
 
 
 def policies(store: Store) -> Iterator[tuple[str, str]]:
@@ -40,10 +37,3 @@ def _large_values(store: Store, table: str, key: str, value: str) -> Iterator[tu
             page = store.select(f"SELECT {key}, {value} {rest} LIMIT {length}", after=after)
             yield from ((row[0], row[1]) for row in page)
             after = page[-1][0] if page else after
-
-
-def events(store: Store, on_page: Callable[[int], None]) -> Iterator[StoredEvent]:
-    for page in store.event_pages():
-        yield from page
-        on_page(len(page))
-        del page

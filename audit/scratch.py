@@ -2,6 +2,8 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -17,15 +19,16 @@ _violation = msgspec.msgpack.Decoder(list[Any]).decode
 
 
 class Scratch:
-    """Add everything, call `index`, then `take` each trace."""
+    """Add everything, call `index`, then `fetch` and `take` each trace."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # SQLite unlinks the file as soon as it opens it
         self._db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -32768;"
             "CREATE TABLE items (trace TEXT, kind INTEGER, value BLOB);"
-            "CREATE TABLE taken (trace TEXT PRIMARY KEY) WITHOUT ROWID;"
+            "CREATE TABLE taken (trace TEXT UNIQUE);"
         )
+        self._ready: dict[str, tuple[list[tuple[int, Seal]], Copies]] = {}
 
     def close(self) -> None:
         self._db.close()
@@ -45,23 +48,34 @@ class Scratch:
     def index(self) -> None:
         self._db.execute("CREATE INDEX by_trace ON items (trace)")
 
+    def fetch(self, trace_ids: Iterable[str]) -> None:
+        """Get these traces ready for `take`, but for those that were fetched before."""
+        (last,) = self._db.execute("SELECT coalesce(max(rowid), 0) FROM taken").fetchone()
+        self._db.executemany("INSERT OR IGNORE INTO taken VALUES (?)", zip(trace_ids))
+        query = "SELECT trace, kind, value FROM taken LEFT JOIN items USING (trace) WHERE taken.rowid > ?"
+        for trace_id, items in groupby(
+            self._db.execute(f"{query} ORDER BY taken.rowid", (last,)), itemgetter(0)
+        ):
+            self._ready[trace_id] = _unpack(items)
+
     def take(self, trace_id: str) -> tuple[list[tuple[int, Seal]], Copies] | None:
         """None if this trace was taken before."""
-        if not self._db.execute("INSERT OR IGNORE INTO taken VALUES (?)", (trace_id,)).rowcount:
-            return None
-        return self.read(trace_id)
+        return self._ready.pop(trace_id, None)
 
-    def read(self, trace_id: str) -> tuple[list[tuple[int, Seal]], Copies]:
-        summary, seals, violations = None, [], []
-        for kind, value in self._db.execute("SELECT kind, value FROM items WHERE trace = ?", (trace_id,)):
-            if kind == _SUMMARY:
-                summary = _summary(value)
-            elif kind == _SEAL:
-                seals.append(_seal(value))
-            else:
-                violations.append(_violation(value))
-        return seals, Copies(summary, violations)
+    def untaken(self) -> Iterator[tuple[str, list[tuple[int, Seal]]]]:
+        """Traces that were never fetched, with their seals."""
+        query = "SELECT trace, kind, value FROM items WHERE trace NOT IN taken ORDER BY trace, rowid"
+        for trace_id, items in groupby(self._db.execute(query), itemgetter(0)):
+            yield trace_id, _unpack(items)[0]
 
-    def untaken(self) -> Iterator[str]:
-        query = "SELECT DISTINCT trace FROM items WHERE trace NOT IN (SELECT trace FROM taken)"
-        return (row[0] for row in self._db.execute(query))
+
+def _unpack(items: Iterable[tuple[str, int | None, bytes]]) -> tuple[list[tuple[int, Seal]], Copies]:
+    summary, seals, violations = None, [], []
+    for _, kind, value in items:
+        if kind == _SUMMARY:
+            summary = _summary(value)
+        elif kind == _SEAL:
+            seals.append(_seal(value))
+        elif kind == _VIOLATION:
+            violations.append(_violation(value))
+    return seals, Copies(summary, violations)

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
+from operator import attrgetter
 
 from execproof.anchoring.anchors.base import Level
 from execproof.anchoring.anchors.history import Reading
@@ -38,6 +39,7 @@ from execproof.streams.log import last_signed_file, log_origin
 _DAMAGED = re.compile(
     r"\((CHECKSUM_DOESNT_MATCH|CORRUPTED_DATA|UNKNOWN_CODEC|CANNOT_DECOMPRESS|TOO_LARGE_SIZE_COMPRESSED)\)"
 )
+_TRACE_ID = attrgetter("event.trace_id")
 
 Progress = Callable[[int, int], None]  # rows done, and rows in all
 
@@ -256,19 +258,25 @@ class _StoreCheck:
         for digest, text in pages.policies(store):
             with self._collecting():
                 check_policy_text(digest, text)
-        for raw_id, rows in groupby(pages.events(store, self._advance), lambda row: row.event.trace_id):
+        for raw_id, rows in groupby(chain.from_iterable(self._event_pages()), _TRACE_ID):
             trace_id = raw_id.hex()
             if taken := scratch.take(trace_id):
                 self._check_trace(trace_id, rows, *taken)
             else:
                 self.fail(f"trace {trace_id}: its events do not agree on the column started")
-        for trace_id in scratch.untaken():
-            seals, _ = scratch.read(trace_id)
+        for trace_id, seals in scratch.untaken():
             held = f"the log's entry {seals[0][0]} seals it" if seals else "the views show it"
             self.fail(f"trace {trace_id[:64]}: all its events are missing, though {held}")
         for wrong in self._counters.discrepancies():
             self.fail(f"trace {wrong.trace_id}, event {wrong.seq}: counter {wrong.counter}: {wrong.reason}")
         report.totals, report.total_gaps = self._counters.checked, self._counters.gaps
+
+    def _event_pages(self) -> Iterator[list[StoredEvent]]:
+        for page in self._store.event_pages():
+            self._scratch.fetch(map(bytes.hex, dict.fromkeys(map(_TRACE_ID, page))))
+            yield page
+            self._advance(len(page))
+            del page
 
     def _check_trace(
         self, trace_id: str, rows: Iterable[StoredEvent], seals: Sequence[tuple[int, Seal]], copies: Copies
@@ -278,19 +286,20 @@ class _StoreCheck:
         columns = ColumnCheck(check, copies, self._tombstones)
         # An erasure starts its user's counters afresh.
         counted = bytes.fromhex(trace_id) not in self._tombstones.trace_ids
-        outcomes: Counter[str] = Counter()
+        outcomes: list[str] = []
         try:
             for run in columns.runs(rows, seals, report.size):
-                outcomes.update([checked.outcome for checked in run])
-                for checked in run if counted else ():
-                    if checked.row.event.detail and checked.outcome != MISMATCH:  # which is on record already
+                for checked in run:
+                    outcomes.append(checked.outcome)
+                    # A mismatch is on record already.
+                    if checked.row.event.detail and counted and checked.outcome != MISMATCH:
                         self._counters.add(checked.row.event, checked.row.seq)
         except EvidenceError as error:
             rechecked = self._recheck(trace_id, seals, copies)
             if rechecked is None:
                 self.fail(str(error))
                 return
-            check, outcomes = rechecked[0], Counter(checked.outcome for checked in rechecked[1])
+            check, outcomes = rechecked[0], [checked.outcome for checked in rechecked[1]]
         report.traces += 1
         report.events += check.size
         report.violations += check.violations
@@ -301,8 +310,8 @@ class _StoreCheck:
         if check.forged or check.disputes:
             excused = max((seal.size for at, seal in seals if at < self._excuse), default=0)
             self._note_verdicts(check, excused)
-        if check.size == check.sealed:
-            report.faults.update(check.chains.faults())
+        for fault in check.faults if check.size == check.sealed else ():
+            report.faults[fault] += 1
 
     def _note_verdicts(self, check: TraceCheck, excused: int) -> None:
         report = self.report

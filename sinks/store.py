@@ -102,20 +102,26 @@ class Store(Database):
 
     def events(self, where: str, limit: int | None = None, **parameters: Any) -> list[StoredEvent]:
         """In the table's order, `(started, trace_id, seq)`, so each trace's events are together."""
-        columns = self.columns(_query("event_rows", _EVENT, where, _EVENT_ORDER, limit), **parameters)
-        return _stored_events(columns) if columns else []
+        sql = _query("event_rows", _EVENT, where, _EVENT_ORDER, limit)
+        return _stored_events(self.columns(sql, **parameters))
 
     def event_pages(self, where: str = "1", **parameters: Any) -> Iterator[list[StoredEvent]]:
         """The same, in pages of bounded size. None is empty."""
-        rest, weight = where, ["length(content) + length(detail)"]
-        while sizes := self.columns(
-            _query("event_rows", weight, rest, _EVENT_ORDER, PAGE_ROWS), **parameters
-        ):
+        rest = where
+        # More threads only add work to a read in order. A server's reader may be unable to set them.
+        threads = "" if self.settings.clickhouse else " SETTINGS max_threads = 1, max_final_threads = 1"
+
+        def read(columns: Iterable[str], limit: int) -> Sequence[Sequence[Any]]:
+            return self.columns(
+                _query("event_rows", columns, rest, _EVENT_ORDER, limit) + threads, **parameters
+            )
+
+        while sizes := read(["length(content) + length(detail)"], PAGE_ROWS):
             lengths = page_lengths(sizes[0])
             # One row more than was weighed shows whether any has come since, without another query.
             lengths[-1] += len(sizes[0]) < PAGE_ROWS
             for length in lengths:
-                if page := self.events(rest, length, **parameters):
+                if page := _stored_events(read(_EVENT, length)):
                     rest, last = f"({where}) AND {_AFTER}", page[-1]
                     parameters |= {"_at": last.started, "_id": last.event.trace_id.hex(), "_seq": last.seq}
                     yield page
@@ -241,6 +247,8 @@ def _event_values(row: StoredEvent) -> tuple[Any, ...]:
 
 
 def _stored_events(columns: Sequence[Sequence[Any]]) -> list[StoredEvent]:
+    if not columns:
+        return []
     started, trace_ids, seqs, *own, user_ids, sessions, firsts, key_ids, recovered, signatures, found = (
         columns
     )

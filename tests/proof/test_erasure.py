@@ -11,7 +11,7 @@ from services.processes import wait_until
 from services.valkey import start_valkey
 from shop_site import new_chain, open_site, run
 
-from execproof.audit import erasure, pages
+from execproof.audit import erasure
 from execproof.commands.services import duties
 from execproof.policies.step import Step
 from execproof.producers.adapters.claude_code import Hook, HookInput
@@ -159,13 +159,14 @@ def test_an_erasure_ends_though_its_user_keeps_working(site, monkeypatch):
 
 def test_an_erasure_that_overtakes_a_check_is_no_tampering(site, monkeypatch):
     site.converse(USER, WORDS)
-    events = pages.events
+    event_pages = site.store.event_pages
 
     def erase_first(*arguments):
+        monkeypatch.setattr(site.store, "event_pages", event_pages)
         erasure.erase_user(site.store, USER)
-        return events(*arguments)
+        return event_pages(*arguments)
 
-    monkeypatch.setattr(pages, "events", erase_first)
+    monkeypatch.setattr(site.store, "event_pages", erase_first)
     assert site.verify().erased == 7
 
 
