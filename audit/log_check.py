@@ -1,13 +1,13 @@
 """Checking the stored log: every entry and node, every checkpoint, and every receipt."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from execproof.anchoring.anchors.base import Attestation
 from execproof.anchoring.anchors.receipts import check_receipt
 from execproof.anchoring.checkpoint import Checkpoint, verify_checkpoint
 from execproof.anchoring.merkle import Frontier, leaf_hash, root_at
 from execproof.anchoring.trust import Trust, authentic
+from execproof.audit.store_report import Covered
 from execproof.schemas.entries import Statement, leaf_data
 from execproof.schemas.errors import EvidenceError
 from execproof.schemas.keys import LOG, Keyring
@@ -15,13 +15,6 @@ from execproof.schemas.stored import LogRow, StoredReceipt
 from execproof.sinks.store import Store
 
 PAGE = 5000
-
-
-class Covered(NamedTuple):
-    """An anchor's newest receipt."""
-
-    size: int
-    attestation: Attestation
 
 
 def check_since(store: Store, since: Checkpoint, size: int) -> None:

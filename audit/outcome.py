@@ -10,7 +10,7 @@ from execproof.policies.replay import MISMATCH, NOT_RECOMPUTABLE, RECOMPUTED, VE
 from execproof.schemas.findings import to_datetime
 
 if TYPE_CHECKING:
-    from execproof.audit.store_check import StoreReport
+    from execproof.audit.store_report import StoreReport
 
 Line = tuple[str, str]  # a label and its text
 MAX_NAMED = 20  # problems, and forged or disputed verdicts, that are listed one by one

@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -59,11 +60,14 @@ class Rig:
 
 def wait_processed(workers, events):
     """Until the workers have stored that many events and logged every seal."""
-
-    def done():
+    began = time.monotonic()
+    names = ("events_total", "log_entries_total", 'records_total{topic="seals"}')
+    while (spent := time.monotonic() - began) < 1800:
         read = [metrics(worker) for worker in workers]
-        names = ("events_total", "log_entries_total", 'records_total{topic="seals"}')
         stored, sealed, logged = (sum(each.get(f"execproof_{name}", 0) for each in read) for name in names)
-        return stored >= events and logged >= sealed
-
-    wait_until(done, f"{events} events", timeout=1800, interval=0.25)
+        if stored >= events and logged >= sealed:
+            return
+        # Each look costs a worker milliseconds of the CPU that is being measured, so most are near the end.
+        left = spent * (events - stored) / max(stored, 1)
+        time.sleep(max(0.25, min(left / 2, spent)))
+    raise TimeoutError(f"the workers did not process {events} events")

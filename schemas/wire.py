@@ -6,8 +6,8 @@ readers here skip the id; without a registry, writers use the ids below.
 
 import json
 from functools import cache
-from importlib.resources import files
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,7 +22,7 @@ SCHEMA_IDS = {"run": 1, "entry": 2, "violation": 3, "rejection": 4}
 
 
 def schema_text(name: str) -> str:
-    return (files("execproof.schemas") / "avro" / f"{name}.avsc").read_text("utf-8")
+    return (Path(__file__).parent / "avro" / f"{name}.avsc").read_text("utf-8")
 
 
 @cache

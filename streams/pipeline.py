@@ -177,8 +177,10 @@ class Pipeline:
         self._auditor.refresh()
         size = self._store.log_size()
         if size > self._erasures_read_to:
-            for _, erasure in read_erasures(self._store, self._keyring, self._erasures_read_to):
+            erasures = list(read_erasures(self._store, self._keyring, self._erasures_read_to))
+            for _, erasure in erasures:
                 self._tombstones.add(erasure)
+            if erasures:
                 self._forget_erased()
             self._erasures_read_to = size
         self._refreshed = now

@@ -13,7 +13,7 @@ from execproof.schemas.errors import EvidenceError, InputError, Unavailable
 if TYPE_CHECKING:
     from execproof.anchoring.checkpoint import Checkpoint
     from execproof.anchoring.trust import Trust
-    from execproof.audit.store_check import StoreReport
+    from execproof.audit.store_report import StoreReport
     from execproof.schemas.settings import Settings
 
 
