@@ -22,7 +22,6 @@ from execproof.streams.core import violations_of
 
 POLL_SECONDS = 5.0
 ENTRIES_A_STEP = 1000
-EVENTS_A_PAGE = 2000
 
 _SEALS = """
     SELECT trace_id, maxIf(size, idx < {start:UInt64}), max(size) FROM (
@@ -91,8 +90,8 @@ def _newly_sealed(access: StoreAccess, start: int, end: int) -> Iterator[StoredE
     after = {"started": -(2**63), "trace_id": "", "seq": 0}
     while True:
         with access.use() as store:
-            page = store.events(_EVENTS, EVENTS_A_PAGE, **wanted, **after)
-        yield from page
-        if len(page) < EVENTS_A_PAGE:
+            page = next(store.event_pages(_EVENTS, **wanted, **after), None)
+        if page is None:
             return
+        yield from page
         after = {"started": page[-1].started, "trace_id": page[-1].event.trace_id.hex(), "seq": page[-1].seq}

@@ -12,7 +12,6 @@ from services.processes import Process, free_ports, wait_until
 
 from execproof import Guard, InputError
 from execproof.sinks.otlp import MAX_BODY_BYTES
-from execproof.streams import exporter
 from execproof.streams.access import StoreAccess, open_store
 from execproof.streams.exporter import Exporter
 
@@ -45,7 +44,7 @@ def kinds(receiver):
 
 
 def test_each_event_is_exported_once_across_seals_outages_pages_and_restarts(embedded, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporter, "EVENTS_A_PAGE", 2)
+    monkeypatch.setattr("execproof.sinks.store.PAGE_ROWS", 2)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer%20abc, X-Scope-OrgID=shop")
     with Receiver(503, 413) as receiver, Guard(None).trace() as long:
         settings = replace(embedded, otlp=receiver.url)
