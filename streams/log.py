@@ -22,10 +22,10 @@ from execproof.schemas.stored import LogRow
 from execproof.sinks.store import Store
 
 _PAGE = 10_000
-_REMEMBERED = 20_000
+_REMEMBERED = 10_000
 
-# Digests of the latest entries that this process signed, whose signatures its sequencer need not check.
-_signed_here: OrderedDict[bytes, None] = OrderedDict()
+# The latest entries that this process signed and has not logged. Its sequencer need not check them.
+_signed_here: OrderedDict[Entry, bool] = OrderedDict()
 
 
 def log_origin(settings: Settings) -> str:
@@ -47,7 +47,7 @@ def read_erasures(store: Store, keyring: Keyring, start: int = 0) -> Iterator[tu
 def sign_entries(statements: Iterable[Statement], key: SigningKey) -> list[Entry]:
     entries = [Entry.sign(statement, key) for statement in statements]
     for entry in entries:
-        _signed_here[entry.digest()] = None
+        _signed_here[entry] = True
         if len(_signed_here) > _REMEMBERED:
             _signed_here.popitem(last=False)
     return entries
@@ -55,7 +55,7 @@ def sign_entries(statements: Iterable[Statement], key: SigningKey) -> list[Entry
 
 def _statement(row: LogRow, keys: Mapping[str, PublicKey]) -> Statement | None:
     key = keys.get(row.entry.key_id)
-    if key and key.until is None and row.entry.digest() in _signed_here:
+    if key and key.until is None and _signed_here.pop(row.entry, False):
         return row.entry.read()
     return authentic(row.index, row.entry, keys)
 
