@@ -1,21 +1,18 @@
-"""Recall and precision of `pii()` on labelled text, and the cost of capture and masking.
+"""Recall and precision of `pii()` on labelled text, and the cost of masking.
 
 Run: make bench ONLY=masking
 """
 
 import gzip
 import json
-import time
+import random
 from collections import Counter
 
-from workload import SHARED
+from workload import SHARED, compare, conversations, report
 
 from execproof.policies.functions.detect import KINDS, find
 from execproof.policies.functions.pii import pii
-from execproof.producers.capture import capture
-from execproof.producers.importers.files import read_conversations
 from execproof.producers.masking import mask
-from execproof.schemas.events import ACTION, ANSWER, OBSERVATION
 
 LABELS = {
     "CREDIT_CARD": "card",
@@ -79,30 +76,62 @@ def accuracy(path):
     return counts
 
 
-def microseconds(function, values):
-    started = time.process_time()
-    for value in values:
-        function(value)
-    return (time.process_time() - started) / len(values) * 1e6
+def each(function, values, count):
+    def run():
+        for value in values:
+            function(value)
+        return count
+
+    return run
 
 
-def main(data):
-    for kind, counts in accuracy(data / "pii" / "presidio-synth.jsonl.gz").items():
-        print(kind, dict(counts))
-    steps = [step for found in read_conversations(sorted(data.glob("traces/*.gz"))) for step in found.steps]
-    for kind in ACTION, OBSERVATION, ANSWER:
-        values = [step.value for step in steps if step.kind == kind]
-        for name, function in ("capture and mask", lambda value: mask(capture(value))), ("pii", pii):
-            print(f"{kind}, {name}: {min(microseconds(function, values) for _ in range(3)):.1f} µs")
-    for unit in HOSTILE:
-        texts = [
-            "password=x 4111111111111111 a@b.com " + unit * (size // len(unit)) for size in (20_000, 200_000)
-        ]
-        small, large = (
-            microseconds(lambda text: mask(text, personal=True), [text]) / len(text) for text in texts
+def real_calls():
+    for title in ("retail", "airline", "agentdojo"):
+        calls = [call for trace in conversations(f"*{title}*") for call in trace]
+        values = [value for _, *both in calls for value in both]
+        contenders = {function.__name__: each(function, values, len(calls)) for function in (mask, pii)}
+        report(f"The arguments and result of a real {title} call", compare(contenders), "us")
+
+
+def long_texts():
+    text = "".join(result or "" for calls in conversations("*retail*") for _, _, result in calls)[: 10**6]
+    texts = {
+        "retail results": text,
+        "with a card": f"{text} 4111111111111111",
+        "with a password": f"{text} password=hunter2",
+        "with a password in a list, so that all brackets are read": f'{text} ["password", "hunter2"]',
+        "a CSV file with a column of passwords": "id,user,password\n"
+        + "1001,ann@example.com,hunter2\n" * 5000,
+    }
+    contenders = {name: each(mask, [text], len(text) / 1000) for name, text in texts.items()}
+    report("Masking a long text", compare(contenders, 3), "ns a character")
+
+
+def hostile_texts():
+    start = "password=x 4111111111111111 a@b.com "
+    for size in 20_000, 200_000:
+        contenders = {
+            repr(unit): each(lambda text: mask(text, True), [start + unit * (size // len(unit))], size)
+            for unit in HOSTILE
+        }
+        report(
+            f"Masking every kind in {size // 1000} KB that repeat", compare(contenders, 1), "us a character"
         )
-        print(f"{unit!r} repeated: {small:.2f} µs a character at 20 KB, {large:.2f} at 200 KB")
+
+
+def random_ids(count=100_000):
+    numbers = random.Random(0).sample(range(10**15, 10**16), count)
+    shares = {
+        name: 100 * sum(bool(mask({name: number})[2]) for number in numbers) / count
+        for name in ("id", "value")
+    }
+    report("Random 16-digit numbers that are masked, by their field", shares, "%")
 
 
 if __name__ == "__main__":
-    main(SHARED / "data")
+    for kind, counts in accuracy(SHARED / "data" / "pii" / "presidio-synth.jsonl.gz").items():
+        print(kind, dict(counts))
+    random_ids()
+    real_calls()
+    long_texts()
+    hostile_texts()
