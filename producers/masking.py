@@ -48,7 +48,7 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
     if is_json:
         masked = masker.value(snapshot, "", "")
     else:
-        masked = masker.scalar(snapshot, "", "", [kinds[index] for index in hints or ()])
+        masked = masker.scalar(snapshot, "", "", [kinds[index] for index in hints])
     if masker.entries:
         is_json = type(masked) is not str
         content = to_json(masked) if is_json else masked.encode()
@@ -84,7 +84,7 @@ class _Masker:
             if at and not secret and self._is_clean(value, key):
                 return value
             walk = self._dict if type(value) is dict else self._list
-            return walk(value, at, key, (secret or {}) | credential_slots(value))
+            return walk(value, at, key, credential_slots(value) | (secret or {}))
         if isinstance(value, float | Decimal) and not math.isfinite(value):
             label = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
             return self._record({NON_FINITE}, at, self._placeholder(label))

@@ -47,7 +47,7 @@ Slots = dict[Any, "Slots"]
 def credential_slots(container: dict[Any, Any] | Sequence[Any]) -> Slots:
     """Where there are credentials, by the names that the container gives to its values."""
     if not isinstance(container, dict):
-        slots = _in_rows(container, [])
+        slots = _in_rows(container, [], set())
         for index, (name, value) in enumerate(pairwise(container), 1):
             if isinstance(name, str) and (
                 _is_option(name, value)
@@ -59,8 +59,8 @@ def credential_slots(container: dict[Any, Any] | Sequence[Any]) -> Slots:
     slots = {}
     for header in (container[name] for name in _HEADERS if isinstance(container.get(name), list)):
         names = [column.get("name") if isinstance(column, dict) else column for column in header]
-        for key, rows in container.items() if credential_columns(names) else ():
-            if key not in _HEADERS and isinstance(rows, list) and (cells := _in_rows(rows, names)):
+        for key, rows in container.items() if (columns := credential_columns(names)) else ():
+            if key not in _HEADERS and isinstance(rows, list) and (cells := _in_rows(rows, names, columns)):
                 slots[key] = cells
     slots |= {key: {} for key, value in container.items() if is_credential(str(key), value)}
     for name, slot in _LABELLED:
@@ -70,10 +70,10 @@ def credential_slots(container: dict[Any, Any] | Sequence[Any]) -> Slots:
     return slots
 
 
-def _in_rows(rows: Sequence[Any], header: Sequence[Any]) -> Slots:
+def _in_rows(rows: Sequence[Any], header: Sequence[Any], columns: set[int]) -> Slots:
     """The cells below a header: the one given, or a row of names that follows no row of its own length."""
     slots: Slots = {}
-    columns, length = credential_columns(header), len(header)
+    length = len(header)
     for index, row in enumerate(rows):
         if not isinstance(row, list | tuple):
             columns, length = set(), 0
@@ -97,7 +97,7 @@ def credential_columns(header: Sequence[Any]) -> set[int]:
 
 def is_cell_credential(column: str, value: object) -> bool:
     """As `is_credential`, for tables, which write that there is no value in many ways."""
-    is_empty = isinstance(value, str) and (value == column or compiled(_EMPTY_CELL).fullmatch(value))
+    is_empty = isinstance(value, str) and compiled(_EMPTY_CELL).fullmatch(value)
     return not is_empty and is_credential(column, value)
 
 

@@ -104,8 +104,12 @@ class _Table:
 
     def is_prose_or_code(self) -> bool:
         """A sentence has commas too, and so has a list in a program."""
+        if self.delimiter not in ",;":
+            return False
         line = self.text[self.start : self.end]
-        is_spaced = self.delimiter in ",;" and line.count(f"{self.delimiter} ") > (len(self.header) - 2) / 2
+        if not self.names[-1] and (line[:1].isspace() or len(self.names) == 2):
+            return True
+        is_spaced = line.count(f"{self.delimiter} ") > (len(self.header) - 2) / 2
         return is_spaced and not compiled(r'(?:\\*"?\w+\\*"?[,;] +)++\\*"?\w+\\*"?').fullmatch(line)
 
     def beside_name(self) -> Spans:

@@ -1,4 +1,4 @@
-"""Finds credentials in text, by the shape that their issuer gives them or by the name before them."""
+"""Finds credentials in text, by the shape that their issuer gives them or by the name that they go by."""
 
 import re
 from typing import Final
@@ -22,9 +22,8 @@ _ISSUED: Final = "|".join(
     ]
 )
 _PEM: Final = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
-_HASH: Final = (
-    r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256)\$[\w./]"  # a password can be guessed from it
-)
+# A password can be guessed from its hash.
+_HASH: Final = r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256)\$[\w./]"
 _WORD: Final = r"""["']?([^\s"']+)"""
 
 # Each shape is a hint for RE2 and an exact pattern, whose one group is the credential.
@@ -67,16 +66,20 @@ _SHAPES: Final = [
 _SHAPE_HINT: Final = "|".join(hint for hint, _ in _SHAPES)
 _SHAPE: Final = "|".join(exact for _, exact in _SHAPES)
 _SHAPE_LEAD: Final = 8  # a shape starts at most so many characters before its hint
-_NAME_CHARS: Final = 32
 _VERBS: Final = "is|was|has|been|will|be|now|set|reset|changed|updated|provided|to"
 _BREAK: Final = r"(?:[\r\n]|\\+[rn])"
-_SIGN_HINT: Final = (
-    r"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*"""
-    "(?:[:=>\uff1a是为]"
-    r"|\\u662f|\\u4e3a|(?:%|\\u00)3[ADad]"
-    rf"""|["'](?:,| \w+=|(?:\s|\\+[rn])*[)\]}}])|</(?:name|key)|{_BREAK}+ *value:|\)(?:\s|\\+[rn])*values"""
-    rf"|[|│┃\t]|\\t|[,;](?:[^ ]| \w+(?:[,;]|{_BREAK}))|  \S)"  # the name ends a cell
+# What starts a value, and so is not "https://" or "?". RE2 cannot look ahead.
+_NO_LINK: Final = r"(?-i:[^ ?h]|h(?:[^t]|t[^t]|tt[^p]|ttps?[^s:]|ttpss|ttps?:/?[^/]|[tps:/]{0,6}$))"
+_SIGNS: Final = "|".join(
+    [
+        rf"[:=] *{_NO_LINK}|(?:%|\\u00)3[ADad]|\\u662f|\\u4e3a",
+        "[>\uff1a是为]",
+        rf"""["'] (?:value|id|name|class)=|</(?:name|key)|{_BREAK}+ *value:""",  # the name is a label
+        r"""["'](?:,|(?:\s|\\+[rn])*[)\]}])|\)(?:\s|\\+[rn])*values""",  # an item
+        rf"[|│┃\t]|\\t|[,;](?:[^ ]| \w+(?:[,;]|{_BREAK}))|  \S",  # a cell
+    ]
 )
+_SIGN_HINT: Final = rf"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*(?:{_SIGNS})"""
 _TOLD_HINT: Final = rf"(?: (?:for|of) \S+(?: \w+)?)?(?: (?:{_VERBS}))*:? +"
 _PANDAS_HINT: Final = r"(?: +\w+){1,6}(?:\n|\\+n)0 "  # its headers may stand one space apart
 _LAST_CELL_HINT: Final = r"""(?:^|"|(?:[,;|\t]|\\t|\S  )[ *`]*(?:\w+ )?)[ \\"]*[\w.-]*?"""
@@ -130,16 +133,14 @@ def find_credentials(text: str, unescaped: str, windows: list[Span]) -> Spans:
 
 
 def _names(text: str, windows: list[Span]) -> Spans:
-    """RE2 is slow to say where a group is, and passes over a name that starts within the match before."""
+    """RE2 is slow to say where a group is. One match may end on the first letter of the next."""
     match = compiled(_NAMED, re.ASCII).match
     for first, last in windows:
         for start, end in scan(_NAMED, text[first:last]):
-            position, end = first + start, first + end
-            while position < end:
-                if named := match(text, position, last):
-                    name = named.span(named.lastindex or 0)
-                    yield from () if text.endswith("[masked secret]", 0, name[1] + 1) else [name]
-                position = max(name[1] if named else position + 1, end - _NAME_CHARS)
+            for named in filter(None, [match(text, first + start, last), match(text, first + end - 1, last)]):
+                name = named.span(named.lastindex or 0)
+                if not text.endswith("[masked secret]", 0, name[1] + 1):
+                    yield name
 
 
 def _by_shape(text: str, windows: list[Span]) -> Spans:

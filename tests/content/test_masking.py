@@ -134,6 +134,9 @@ SECRETS = [
     f"ann:«$2b$12${FILLER}»:19000",
     "a,token,password=«hunter2»",
     'kind="token" password="«hunter2»"',
+    "password: «h»",
+    "password: «https»",
+    "password=«http:1»",
     "requirepass «hunter2024»",
     "DB_PASSWORD_PROD=«hunter2»",
     f"client-key-data: «{FILLER}»",
@@ -190,6 +193,7 @@ HARMLESS = [
     "Enter your password, then click OK\nIf it fails, call us",
     "log_in(\n    user, password,\n    host, port,\n)",
     "| Option | Type |\n|---|---|\n| user | text |\n| password | text |\n| host | text |",
+    "from keys import (\n    create_api_key,\n    list_users,\n)",
     "token,price\nETH,3100\nBTC,64000",
     "user,password\nann,\nbob,NULL\neve,********",
     '{"password": {"type": "string", "description": "At least 8 characters"}}',
@@ -534,3 +538,16 @@ def test_rows_as_lists():
         assert pii(content) == []
     assert [entry["at"] for entry in stored(ROWS)[1]] == ["/1/2", "/2/2"]
     assert stored({"columns": ["id", "user", "pet", "note"], "data": rows})[1] == []
+
+
+def test_a_row_that_reads_like_a_header_does_not_replace_the_real_one():
+    table = {"columns": ["user", "password"], "rows": [["api_key", "password"], ["ann", "swordfish"]]}
+    assert [row[1] for row in stored(table)[0]["rows"]] == [MASKED, MASKED]
+
+
+@given(st.lists(st.sampled_from([*"\n\t,|\"'\\[](){}: 1", "\\n", "password", "values", "ann"]), max_size=25))
+def test_a_broken_table_is_masked_without_an_error(parts):
+    text = "".join(parts)
+    content, masked = stored(text)
+    assert pii(text) == pii(content, masked)
+    assert bool(masked) == (content != text)
