@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from execproof.policies.state.database import Database
 
 _REMEMBERED_KEYS = 20_000
+_FOLD_KEYS = 500  # each lies on its own page of a large file, and one call waits while they are written
 _FOLD_AFTER = 3600 * 1_000_000  # so that expired totals are dropped where calls are few, too
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -146,7 +147,7 @@ class SqliteState(State):
                 journal.unlock()
                 return False
         self._apply(changes, action_id, now)
-        if now > self._fold_at or not journal.append(record):
+        if now > self._fold_at or len(self._changed) > _FOLD_KEYS or not journal.append(record):
             self._fold(now)
         journal.unlock()
         return True
