@@ -14,6 +14,8 @@ from execproof.schemas.settings import Settings
 TOPICS = ("events", "chunks", "seals", "violations", "rejected")
 _DAY_MS = 86_400_000
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+# As good as for ever, and it tells the topics that workers delete from apart from an operator's archive.
+PRUNED = KEPT | {"retention.ms": str(10**14)}
 LOG_CONFIG = KEPT | {"message.timestamp.type": "LogAppendTime"}
 _COMMON_CONFIG = LOG_CONFIG | {"max.message.bytes": "1048588", "unclean.leader.election.enable": "false"}
 
@@ -31,7 +33,7 @@ def expiring_config(cluster: Cluster) -> dict[str, str]:
 def topic_config(cluster: Cluster, name: str, replication: int) -> dict[str, str]:
     config = _COMMON_CONFIG if name == "seals" else expiring_config(cluster)
     if name in ("events", "chunks"):  # workers delete these, once they are stored
-        config |= KEPT
+        config |= PRUNED
     return config | {"min.insync.replicas": "2" if replication >= 3 else "1"}
 
 

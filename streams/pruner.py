@@ -1,7 +1,7 @@
 """Deleting from Kafka the events and chunks that the store has held for `retention_days`.
 
 Kafka's own retention goes by a record's age, whether or not a worker has stored it, so these two topics
-have none. Days count from storing: after an outage, a backup still has all of them to catch up.
+have one of 3,000 years. Days count from storing: after an outage, a backup still has all of them to catch up.
 """
 
 import logging
@@ -15,7 +15,7 @@ from execproof.schemas.kafka import Cluster
 from execproof.schemas.publisher import CHUNKS_WAIT_SECONDS, Publisher
 from execproof.schemas.reader import Reader
 from execproof.schemas.settings import Settings
-from execproof.schemas.topics import KEPT, expiring_config, how_to_set
+from execproof.schemas.topics import KEPT, PRUNED, expiring_config, how_to_set
 from execproof.sinks.store import Store
 from execproof.streams.access import StoreAccess
 from execproof.streams.background import Deliveries
@@ -84,7 +84,10 @@ class _Look:
     def _prune(self, name: str, due: Callable[[], list[int]]) -> str:
         topic = self._settings.topic(name)
         try:
-            if (unmet := self._admin.unmet(name, KEPT)) and not self._take_over(name):
+            unmet = self._admin.unmet(name, PRUNED)
+            if unmet and not self._admin.unmet(name, KEPT):
+                return ""  # its operator keeps it for ever
+            if unmet and not self._take_over(name):
                 return (
                     f"topic {topic} can lose records that no worker has stored; give the workers Delete"
                     f" on it, then {how_to_set(topic, unmet)}"
@@ -101,7 +104,7 @@ class _Look:
             return False
         try:
             self._admin.delete_before(name, [0])
-            self._admin.alter(name, KEPT)
+            self._admin.alter(name, PRUNED)
         except Unavailable:
             return False
         log.info("topic %s now keeps its records until the workers delete them", self._settings.topic(name))

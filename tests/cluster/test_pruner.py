@@ -20,7 +20,7 @@ from execproof.schemas.errors import Unavailable
 from execproof.schemas.keys import Keyring
 from execproof.schemas.publisher import Publisher
 from execproof.schemas.reader import Reader
-from execproof.schemas.topics import KEPT, ensure_topics, worker_group
+from execproof.schemas.topics import PRUNED, ensure_topics, worker_group
 from execproof.sinks.store import Store
 from execproof.streams.lanes import Clients, EventsLane
 from execproof.streams.pruner import prune
@@ -152,7 +152,7 @@ def test_topics_that_an_earlier_release_made_stop_expiring(site):
     site.look(0)
     assert site.trouble == ""
     wait_until(
-        lambda: not any(Admin(site.settings).unmet(n, KEPT) for n in ("events", "chunks")), "the change"
+        lambda: not any(Admin(site.settings).unmet(n, PRUNED) for n in ("events", "chunks")), "the change"
     )
 
 
@@ -163,16 +163,26 @@ def test_an_operators_topics_are_left_alone_and_status_gives_the_command(site):
     assert [site.look(day) for day in (0, 8)] == [(0, 0)] * 2
     check = site.status()
     assert check.state == "warning"
-    assert f"--topic {site.settings.topic('events')} --add-config retention.ms=-1;" in check.detail
+    assert (
+        f"--topic {site.settings.topic('events')} --add-config retention.ms=100000000000000;" in check.detail
+    )
+
+
+def test_topics_that_an_operator_keeps_for_ever_are_kept(site):
+    site.create(MADE_BY_0_1_0 | {"retention.ms": "-1"})
+    site.publish(LARGE)
+    site.work()
+    assert [site.look(day) for day in (0, 8, 100)] == [(0, 0)] * 3
+    assert site.trouble == ""
 
 
 @pytest.mark.parametrize(
     ("config", "rights", "trouble"),
     [
-        (KEPT, ["describe_configs"], "lacks Delete on topic"),
-        (KEPT, ["delete"], "lacks DescribeConfigs on topic"),
+        (PRUNED, ["describe_configs"], "lacks Delete on topic"),
+        (PRUNED, ["delete"], "lacks DescribeConfigs on topic"),
         (MADE_BY_0_1_0, ["alter_configs"], "give the workers Delete"),
-        (MADE_BY_0_1_0, ["describe_configs", "delete"], "--add-config retention.ms=-1"),
+        (MADE_BY_0_1_0, ["describe_configs", "delete"], "--add-config retention.ms=100000000000000"),
     ],
 )
 def test_a_missing_right_is_named_at_once_and_stops_no_work(site, config, rights, trouble):

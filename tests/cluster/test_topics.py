@@ -37,7 +37,7 @@ def test_topics_are_created_with_explicit_retention(real_broker, kafka):
         (found,) = admin.describe_configs([ConfigResource("topic", kafka.topic(name))]).values()
         return {name: entry.value for name, entry in found.result().items()}
 
-    assert config("events")["retention.ms"] == config("chunks")["retention.ms"] == "-1"
+    assert config("events")["retention.ms"] == config("chunks")["retention.ms"] == "100000000000000"
     assert config("violations")["retention.ms"] == config("rejected")["retention.ms"] == "172800000"
     assert config("seals")["retention.ms"] == config("seals")["retention.bytes"] == "-1"
     assert config("seals")["message.timestamp.type"] == "LogAppendTime"
