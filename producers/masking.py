@@ -41,7 +41,7 @@ def mask(snapshot: Any, personal: bool = False) -> tuple[bytes, bool, list[dict[
     kinds = KINDS if personal else ALWAYS
     is_json = type(snapshot) is not str
     content = to_json(snapshot) if is_json else snapshot.encode()
-    hints = hinter(kinds)(content)
+    hints = hinter(kinds)(content) or ()
     if not hints and not (is_json and _has_non_finite(snapshot, content)):
         return content, is_json, []
     masker = _Masker(content, kinds)

@@ -53,7 +53,7 @@ _ESCAPES: Final = (
 
 
 @cache
-def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int]]:
+def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
     """A function from UTF-8 text or JSON to the indexes of those `kinds` that it might hold."""
     import re2
 
@@ -61,14 +61,13 @@ def hinter(kinds: tuple[str, ...]) -> Callable[[bytes], list[int]]:
     for kind in kinds:
         hints.Add(_HINTS[kind])
     hints.Compile()
-    # The public method only encodes text before this, yet that is a quarter of the cost for short input.
-    return hints._set.Match  # type: ignore[no-any-return]
+    return hints.Match  # type: ignore[no-any-return]
 
 
 def hinted(content: bytes, kinds: tuple[str, ...], key: str = "") -> list[str]:
     """Those of the kinds that UTF-8 text or JSON, standing under `key`, might hold."""
     found = hinter(kinds)(b'%b"%b' % (key.encode(), content) if key else content)
-    return [kinds[index] for index in found]
+    return [kinds[index] for index in found or ()]
 
 
 def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
