@@ -39,6 +39,7 @@ from execproof.streams.core import check_run
 
 HERE = Path(__file__).resolve().parent
 SHARED = HERE.parents[1] / "shared"
+ROUNDS = 5  # of the bare steps and of one worker, which take only a second or two
 AT_ONCE = 200  # traces whose records are interleaved
 
 
@@ -195,14 +196,21 @@ def outage(stack):
     return results
 
 
+def medians(rounds):
+    return {kind: statistics.median(rates[kind] for rates in rounds) for kind in rounds[0]}
+
+
 def measure(copies, shared):
     with running_stack(own_clickhouse=True) as stack:
         corpus = Corpus(stack, shared)
         whole, calls = corpus.runs(copies, 10_000), corpus.runs(max(copies // 2, 1), 2)
+        # In turns, so that a noisy spell falls on both.
+        rounds = [(bare(stack, whole), ours(stack, corpus, whole)) for _ in range(ROUNDS)]
+        bare_rates, worker_rates = map(medians, zip(*rounds, strict=True))
         return {
             "plain": plain(stack, corpus.runs(max(copies // 2, 1), 1)),
-            "bare": bare(stack, whole),
-            "worker": ours(stack, corpus, whole),
+            "bare": bare_rates,
+            "worker": worker_rates,
             "worker, one call a record": ours(stack, corpus, calls),
             "two workers": ours(stack, corpus, whole, 2),
             "delay": delay(stack),
