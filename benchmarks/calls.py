@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from workload import RETAIL, compare, conversations, report, scratch_home
+from workload import RETAIL, SHARED, compare, conversations, report, scratch_home
 
 from execproof import Denied, Guard
 from execproof.policies.sets import PolicySet
@@ -35,10 +35,11 @@ policies:
   - {policy_id: any, effect: ALLOW}
   - {policy_id: limit, effect: DENY, conditions: [action.params.amount <= 500%s]}
 %s"""
-COUNTED = REFUNDS % (
-    ", context.spent + action.params.amount <= 1e15",
-    "counters: [{name: spent, add: action.params.amount, per: context.user.id, window: day}]",
-)
+
+
+def counted(per, window):
+    counter = f"counters: [{{name: spent, add: action.params.amount, per: {per}, window: {window}}}]"
+    return REFUNDS % (", context.spent + action.params.amount <= 1e15", counter)
 
 
 def replayer(guard, traces, shape):
@@ -89,11 +90,12 @@ def receipts(traces):
 def refunds(policies, result="ok", count=2000):
     guard = Guard(PolicySet.parse(policies))
     refund = guard.tool(lambda order_id, amount: result, name="refund")
+    orders = [f"W{number}" for number in range(count)]
 
     def run():
         with guard.trace(user={"id": "u1"}):
-            for number in range(count):
-                refund("W123", number % 400 + 0.5)
+            for number, order in enumerate(orders):
+                refund(order, number % 400 + 0.5)
         guard.flush()
         return count
 
@@ -119,15 +121,17 @@ def real_calls():
 
 
 def small_calls():
-    plain = "execproof, one condition"
+    plain = "one condition"
     contenders = {
         PEER: receipts([[("refund", {"order_id": "W123", "amount": 20.5}, "ok")] * 2000]),
         plain: refunds(REFUNDS % ("", "")),
-        "execproof, with a durable counter": refunds(COUNTED),
+        "and a user's daily counter": refunds(counted("context.user.id", "day")),
+        "and a user's counter over 24 hours": refunds(counted("context.user.id", "24h")),
+        "and a daily counter for each of 2,000 orders": refunds(counted("action.params.order_id", "day")),
     }
     figures = compare(contenders)
     report("A refund with a short result", figures, "us", PEER)
-    print(f"  with a counter / without: {figures['execproof, with a durable counter'] / figures[plain]:.2f}x")
+    report("The same, against a call with no counter", figures, "us", plain)
 
 
 def result_sizes():
@@ -174,10 +178,13 @@ def start_up():
         "provider.get_tracer('agent').start_span('calculate').end()",
         "execproof, recording only": first_call.format(None),
         "execproof, under retail.yaml": first_call.format(str(RETAIL)),
+        "execproof, a counted refund under shop.yaml": "from execproof import Guard\n"
+        f"guard = Guard({str(SHARED / 'policies' / 'shop.yaml')!r})\n"
+        "with guard.trace(user='u1'): guard.tool(lambda amount: 1, name='call_refund_api')(20)",
         "Python alone": "pass",
     }
     times = {name: [] for name in programs}
-    for _ in range(9):
+    for _ in range(21):
         for name, program in programs.items():
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)
