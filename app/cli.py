@@ -50,6 +50,7 @@ _EXTRAS = {
         "chdb",
         "clickhouse_connect",
         "faust",
+        "numpy",
         "prometheus_client",
         "ruamel",
         "scipy",

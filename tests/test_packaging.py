@@ -60,7 +60,8 @@ def test_the_wheel_passes_the_demo_import_and_dashboard_and_its_base_verifies(
     assert "Verified" in run(base, "verify", demo / "proof.json", "--trust", demo / "trust.json", cwd=auditor)
     run(base, "verify", demo / "forged.json", "--trust", demo / "trust.json", cwd=auditor, code=1)
     assert "demo" in run(base, "--help", cwd=auditor)
-    assert "'server'" in run(base, "demo", cwd=auditor, code=2)
+    for words in (["demo"], ["serve"], ["anomaly", "train"]):
+        assert "'server'" in run(base, *words, cwd=auditor, code=2)
 
 
 def test_the_demo_runs_when_installed_from_a_git_url(home, tmp_path):

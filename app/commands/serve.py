@@ -39,6 +39,8 @@ def serve(
     """
     import threading
 
+    import clickhouse_connect  # noqa: F401  first, so that a base install is told of `server`, not `gateway`
+
     from execproof.audit.dashboard.server import build_app
     from execproof.audit.dashboard.sessions import Sessions
     from execproof.commands.listener import listen, make_server, url_of, warn_if_unencrypted
