@@ -75,7 +75,7 @@ class Compiler:
             raise ValueError(f"an expression has 1 to {MAX_EXPRESSION_CHARS:,} characters")
         only_tools = _TOOLS.fullmatch(source)
         if not only_tools:
-            _check(source, boolean)
+            _check(source, boolean, self._counters)
         expression = Expression(source, "", ())
         expression.code = _TOKEN.sub(lambda token: self._rewrite(token, expression, stage), source)
         if only_tools:
@@ -122,21 +122,28 @@ class Compiler:
         return field.variable
 
 
-def _check(source: str, boolean: bool) -> None:
+def _check(source: str, boolean: bool, counters: list[Path]) -> None:
     try:
         kind = _result_type(source)
     except ValueError as error:
         if habit := _foreign_habit(source):
             raise ValueError(f"{habit}. {error}") from None
         if unknown := re.match(r"undeclared reference to '(\w+)", str(error)):
-            hint = suggest(unknown[1], [*runtime.ROOTS, *_SCOPED])
-            raise ValueError(f"unknown name {unknown[1]!r}; {hint}") from None
+            raise ValueError(f"unknown name {unknown[1]!r}; {_likely_name(unknown[1], counters)}") from None
         raise
     if boolean and kind not in ("BOOL", "DYN"):
         raise ValueError(f"the expression must be true or false, but its type is {kind.lower()}")
     for function, literal in _LITERAL_CALL.findall(source):
         if function:
             _check_literal(function, literal)
+
+
+def _likely_name(name: str, counters: list[Path]) -> str:
+    """A name that lacks its root, as `user` does, comes before one that is spelt alike."""
+    for path in [("context", "user"), *(("context", *counter) for counter in counters), *ORIGINS]:
+        if path[1:2] == (name,):
+            return f"did you mean '{path[0]}.{name}'?"
+    return suggest(name, [*runtime.ROOTS, *_SCOPED])
 
 
 def _foreign_habit(source: str) -> str | None:
