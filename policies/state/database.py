@@ -3,7 +3,8 @@
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from execproof.policies.state.base import Reading
@@ -57,12 +58,29 @@ class Database(sqlite3.Connection):
             raise sqlite3.DatabaseError(f"it has format version {found}; this release reads {VERSION}")
         return found
 
+    def is_open_elsewhere(self) -> bool:
+        """Only a lone connection can leave WAL mode. Call before `prepare`, which returns to it."""
+        try:
+            self.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            return True
+        return False
+
     def prepare(self, version: int) -> None:
         self.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
         )
         if steps := "".join(_MIGRATIONS[version:]):
             self.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
+
+    @contextmanager
+    def synced(self, wanted: bool = True) -> Iterator[None]:
+        """What is committed inside survives a power cut. After an error, close the connection."""
+        self.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
+        yield
+        self.execute("PRAGMA synchronous = NORMAL")
 
     def secret(self) -> bytes:
         return bytes(self.execute("SELECT value FROM secret").fetchone()[0])
@@ -139,16 +157,13 @@ class Database(sqlite3.Connection):
     def swap_approval(
         self, approval_id: str, old: bytes | None, new: bytes, owner: str, expires: int
     ) -> bool:
-        self.execute("PRAGMA synchronous = FULL")  # a used approval stays used after a power cut
-        if old is None:
+        with self.synced():  # a used approval stays used
+            if old is not None:
+                update = "UPDATE approvals SET value = ?, expires = ? WHERE id = ? AND value = ?"
+                return self.execute(update, (new, expires, approval_id, old)).rowcount == 1
             self.execute("DELETE FROM approvals WHERE expires < ?", (time.time_ns() // 1000,))
             insert = "INSERT OR IGNORE INTO approvals VALUES (?, ?, ?, ?)"
-            swapped = self.execute(insert, (approval_id, new, owner, expires)).rowcount
-        else:
-            update = "UPDATE approvals SET value = ?, expires = ? WHERE id = ? AND value = ?"
-            swapped = self.execute(update, (new, expires, approval_id, old)).rowcount
-        self.execute("PRAGMA synchronous = NORMAL")
-        return swapped == 1
+            return self.execute(insert, (approval_id, new, owner, expires)).rowcount == 1
 
     def remove(self, owner: str) -> int:
         return sum(

@@ -5,7 +5,6 @@ that file's lock, and a full journal is folded into the database in one transact
 database with the journal's changes on top, and each process follows the journal to keep it in memory.
 """
 
-import fcntl
 import os
 import threading
 import weakref
@@ -18,7 +17,7 @@ import msgspec
 
 from execproof.policies.forking import pause_threads, resume_threads
 from execproof.policies.state.base import Change, Reading, State
-from execproof.policies.state.journal import Journal
+from execproof.policies.state.journal import Journal, lock_file
 from execproof.policies.state.series import NEVER, Series
 from execproof.schemas.errors import Unavailable
 from execproof.schemas.files import private_folder
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 _REMEMBERED_KEYS = 20_000
 _FOLD_KEYS = 500  # each lies on its own page of a large file, and one call waits while they are written
 _FOLD_AFTER = 3600 * 1_000_000  # so that expired totals are dropped where calls are few, too
+_ON_DISK_AFTER = 5 * 1_000_000  # the system may have written a journal of this age to the disk
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[list[Change], str, int]).decode
@@ -70,21 +70,24 @@ class SqliteState(State):
                 self._busy = False
 
     def _open(self) -> None:
-        from execproof.policies.state.database import Database  # many agents never need SQLite
+        from execproof.policies.state.database import VERSION, Database  # many agents never need SQLite
 
         private_folder(self.path.parent)
         path = Path(os.path.realpath(self.path))  # as SQLite does, so that all names lead to one journal
         journal = path.with_name(f"{path.name}-counts")
         turn = os.open(f"{path}.lock", os.O_CREAT, 0o600)
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            lock_file(turn)
             self._db = Database(path)
             self._opened.callback(self._db.close)
             if not (version := self._db.version()):
                 journal.unlink(missing_ok=True)  # it may still serve users of a database that was deleted
-            self._db.prepare(version)
+            elif version == VERSION and not journal.exists() and self._db.is_open_elsewhere():
+                # With a second journal, each would allow the whole limit.
+                raise OSError(f"{journal.name} was deleted while in use; restart the processes that use it")
             self._journal = Journal(journal, path.stat())
             self._opened.callback(self._journal.close)
+            self._db.prepare(version)
             self._secret = self._db.secret()
         finally:
             os.close(turn)
@@ -106,7 +109,7 @@ class SqliteState(State):
     def _read(self, key: str, action_id: str, since: int | None) -> Reading:
         journal = self._journal
         while True:
-            if journal.is_behind():
+            if journal.is_behind() or journal.was_folded():
                 journal.lock()
                 self._follow()
                 journal.unlock()
@@ -127,10 +130,13 @@ class SqliteState(State):
 
     def _follow(self) -> None:
         """Apply what other processes have appended. It needs the journal's lock."""
-        if self._journal.was_folded():
+        journal = self._journal
+        # If what was announced is not there, its writer died or the file was overwritten.
+        if journal.was_folded() or not (records := journal.unread()):
             self._series, self._changed, self._fold_at = {}, {}, NEVER
-            self._journal.rewind(self._db.generation())
-        for record in self._journal.unread():
+            journal.rewind(self._db.generation())
+            records = journal.unread()
+        for record in records:
             self._apply(*_decode(record))
 
     def commit(self, changes: Sequence[Change], action_id: str, now: int) -> bool:
@@ -163,7 +169,10 @@ class SqliteState(State):
 
     def _fold(self, now: int) -> None:
         self._journal.announce_fold()
-        expired = self._db.fold(self._changed, now)
+        # The cleared journal may reach the disk first, and a power cut must not then take old additions.
+        age = now - (self._fold_at - _FOLD_AFTER)
+        with self._db.synced(not 0 <= age < _ON_DISK_AFTER):
+            expired = self._db.fold(self._changed, now)
         self._journal.clear(self._db.generation())
         for key, series in self._changed.items():  # all but the head is on disk now
             oldest = series.window[0][0] if series.window else NEVER

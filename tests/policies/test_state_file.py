@@ -192,6 +192,65 @@ def test_a_process_that_holds_the_lock_too_long_makes_others_deny(path, monkeypa
     assert totals(engine) == ["0", "0"]
 
 
+def test_a_process_that_is_stuck_opening_the_file_makes_others_deny(path, monkeypatch):
+    monkeypatch.setattr(journal, "BUSY_SECONDS", 0.01)
+    engine = counting(SqliteState(path), "context.today < 5")
+    with path.with_name("state.db.lock").open("w") as turn:
+        journal.lock_file(turn.fileno())
+        assert decide(engine, call({"x": 1})).blocked
+    assert totals(engine) == ["0", "0"]
+
+
+def test_a_journal_that_is_deleted_in_use_gets_no_twin(path, caplog):
+    first, second = (counting(SqliteState(path), "context.today < 5") for _ in range(2))
+    decide(first, call({"x": 1}))
+    path.with_name("state.db-counts").unlink()
+    assert decide(second, call({"x": 1})).blocked
+    assert "state.db-counts was deleted while in use" in caplog.text
+    first.state.forget("someone else")  # which folds the journal
+    first.state.close()
+    assert totals(second) == ["1", "1"]
+
+
+@pytest.mark.parametrize("same_count", [False, True])
+def test_processes_agree_again_after_their_journal_is_overwritten(path, same_count):
+    first, counts = counting(SqliteState(path)), path.with_name("state.db-counts")
+    decide(first, call({"x": 1}))
+    older = counts.read_bytes()
+    decide(first, call({"x": 10}))
+    if same_count:  # of appends, but not of folds
+        older = counts.read_bytes()[:8] + b"\7" + older[9:]
+    counts.write_bytes(older)
+    assert totals(first, user="new") == ["0", "0"]
+    decide(counting(SqliteState(path)), call({"x": 100}))
+    assert totals(first) == ["101", "101"]
+
+
+def test_a_copy_of_the_journal_is_left_with_no_holes(path):
+    engine, counts = counting(SqliteState(path)), path.with_name("state.db-counts")
+    decide(engine, call({"x": 1}))
+    engine.state.close()
+    counts.write_bytes(counts.read_bytes()[:4096])
+    os.truncate(counts, journal.SIZE)
+    assert totals(engine) == ["1", "1"]
+    assert counts.stat().st_blocks * 512 >= journal.SIZE
+
+
+@pytest.mark.parametrize(("age", "synced"), [(SECOND, False), (60 * SECOND, True), (-SECOND, True)])
+def test_old_additions_reach_the_disk_before_their_journal_is_cleared(path, monkeypatch, age, synced):
+    engine, fold, levels = counting(SqliteState(path)), database.Database.fold, []
+
+    def watched(db, *arguments):
+        levels.extend(db.execute("PRAGMA synchronous").fetchone())
+        return fold(db, *arguments)
+
+    decide(engine, call({"x": 1}))
+    monkeypatch.setattr(database.Database, "fold", watched)
+    monkeypatch.setattr(sqlite, "_FOLD_KEYS", 0)
+    decide(engine, call({"x": 1}, now=NOW + age))
+    assert levels == [2 if synced else 1]  # FULL or NORMAL
+
+
 def test_the_file_holds_only_what_has_not_expired(path, small):
     engine = counting(SqliteState(path))
     for day in range(400):
