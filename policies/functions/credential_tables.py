@@ -103,10 +103,10 @@ class _Table:
         self.end = self.header[-1][1]  # of what has been read as part of it
 
     def is_prose_or_code(self) -> bool:
-        """A sentence has commas too, and so has a list in a program."""
-        if self.delimiter not in ",;":
-            return False
+        """A sentence has commas too, and so has a list in a program. An annotated type has bars."""
         line = self.text[self.start : self.end]
+        if self.delimiter not in ",;":
+            return self.delimiter == "|" and bool(compiled(r"\s*+\w++: [A-Za-z]").match(line))
         if not self.names[-1] and (line[:1].isspace() or len(self.names) == 2):
             return True
         is_spaced = line.count(f"{self.delimiter} ") > (len(self.header) - 2) / 2

@@ -117,19 +117,17 @@ _NO_VALUE: Final = (  # words, links, variables and code that stand where a cred
 _REST_OF_LINE: Final = r"(?:[^\r\n\"'\\]|(?<==)\"[^\r\n\"]{0,512}\")*+"
 
 
-def find_credentials(text: str, unescaped: str, windows: list[Span]) -> Spans:
+def find_credentials(text: str, windows: list[Span], *, as_written: bool) -> Spans:
     """Those whose name or first characters are in a window. Each is followed as far as it goes."""
     from execproof.policies.functions.credential_literals import find_in_literals
     from execproof.policies.functions.credential_tables import find_in_tables
 
-    # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
-    for view in [text] if unescaped == text else [text, unescaped]:
-        names = list(_names(view, windows))
-        yield from _by_shape(view, windows)
-        yield from _by_name(view, names)
-        if view is text:  # these read escapes themselves
-            yield from find_in_tables(text, names)
-            yield from find_in_literals(text, names)
+    names = list(_names(text, windows))
+    yield from _by_shape(text, windows)
+    yield from _by_name(text, names)
+    if as_written:  # these read escapes themselves
+        yield from find_in_tables(text, names)
+        yield from find_in_literals(text, names)
 
 
 def _names(text: str, windows: list[Span]) -> Spans:

@@ -75,21 +75,27 @@ def find(text: str, kinds: tuple[str, ...], key: str = "") -> list[Found]:
     return find_hinted(text, hinted(text.encode(), kinds, key), key)
 
 
-def find_hinted(text: str, kinds: Iterable[str], key: str) -> list[Found]:
+def find_hinted(text: str, kinds: Collection[str], key: str) -> list[Found]:
     """As `find`, for a caller that already knows which kinds have a hint."""
     found: list[Found] = []
+    plain = _plain(text) if kinds else text
     for kind in kinds:
-        # The key may introduce what the text starts with.
-        near = [(0, len(text))] if len(text) <= 4 * _REACH else [(0, 0), *places(_HINTS[kind], text)]
-        windows = _windows(near, len(text))
-        if kind == "secret":
-            plain = _plain(text)
-            found += [
-                (*span, {kind}) for span in credentials.find_credentials(plain, _unescaped(plain), windows)
-            ]
-        else:
-            found += [each for window in windows for each in _in_window(text, window, kind, key)]
+        if kind != "secret":
+            found += [each for window in _near(kind, plain) for each in _in_window(plain, window, kind, key)]
+            continue
+        # A backslash may be an escape in JSON text, or just a character of a password: look both ways.
+        unescaped = _unescaped(plain)
+        for view in [plain] if unescaped == plain else [plain, unescaped]:
+            spans = credentials.find_credentials(view, _near(kind, view), as_written=view is plain)
+            found += [(*span, {kind}) for span in spans]
     return _merged(found)
+
+
+def _near(kind: str, view: str) -> list[Span]:
+    """Windows by the hints in the very view that a finder reads: the text may spell them otherwise."""
+    if len(view) <= 4 * _REACH:
+        return [(0, len(view))]
+    return _windows([(0, 0), *places(_HINTS[kind], view)], len(view))  # the key may introduce the start
 
 
 def with_personal_data(text: str, found: list[Found], key: str) -> list[Found]:

@@ -428,6 +428,33 @@ def test_a_long_text_is_masked_as_its_parts_are(filler):
         assert stored(text, personal)[0] == expected
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "password\xa0= {}",
+        "api_key\uff1d{}",
+        r"password\u00a0= {}",
+        r"password\uff1a{}",
+        "access_token%20%3D%20%22{}%22",
+        "--password%20{}",
+    ],
+)
+def test_a_name_in_another_spelling_is_read_far_from_any_other(marked):
+    text = f"password=hunter22\n{'lorem ipsum ' * 200}\n{marked.format(FILLER)}\n"
+    assert FILLER not in stored(text)[0]
+
+
+def test_an_address_in_full_width_is_read_far_from_any_other():
+    text = f"ann@example.com {'lorem ipsum ' * 200} bob\uff20example\uff0ecom"
+    assert stored(text, True)[0].count("[masked email]") == 2
+
+
+def test_annotated_types_are_no_table():
+    text = "def sign(\n    key: PrivateKey | None = None,\n    digest: Digest | None = None,\n):"
+    plain = "    key: PrivateKey | None\n    digest: Digest | None\n"
+    assert stored(text)[0] == text and stored(plain)[0] == plain
+
+
 def test_a_window_makes_no_card_of_the_end_of_a_word():
     for distance in range(220, 280):
         text = f"{'x' * 2000}{CARD}{' ' * distance}{CARD}{' ' * distance}{CARD}{'x' * 2000}"
