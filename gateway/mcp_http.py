@@ -6,13 +6,14 @@ import hmac
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Final
 
 import aiohttp
 import httpx
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
+from yarl import URL
 
 from execproof.gateway import mcp_messages as rpc
 from execproof.gateway import sse, strictjson
@@ -28,6 +29,8 @@ SESSION: Final = "mcp-session-id"
 _VERSION: Final = "mcp-protocol-version"
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _IDLE_SECONDS: Final = 4  # uvicorn and Node close a connection at 5, which could meet a call on its way
+_MAX_HEADER_BYTES: Final = 64 << 10
+_BROKEN: Final = (aiohttp.ClientError, TimeoutError)
 # With those that start with "mcp-", the only headers that cross. No credential or cookie does.
 _TO_SERVER: Final = ("accept", "last-event-id", "traceparent", "tracestate", "user-agent")
 _TO_CLIENT: Final = ("allow", "cache-control", "retry-after", "x-accel-buffering")
@@ -48,6 +51,8 @@ class McpProxy:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=roots),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            timeout=aiohttp.ClientTimeout(connect=30),
+            max_field_size=_MAX_HEADER_BYTES,
         )
 
     async def serve(self, request: Request) -> Response:
@@ -77,6 +82,8 @@ class _Exchange:
         self._relay = proxy.relays[client.agent, name]
         self._headers = _crossing(request.headers, _TO_SERVER)
         self._session_is_gone = False
+        # aiohttp's own timer runs neither while a request is being sent nor after a malformed chunk.
+        self._patience = None if request.method == "GET" else proxy.desk.options.call_seconds
         if sealed := request.headers.get(SESSION):
             self._headers[SESSION] = sealed.rpartition(".")[0]
             if not hmac.compare_digest(sealed.encode(), self._sealed(self._headers[SESSION]).encode()):
@@ -100,7 +107,7 @@ class _Exchange:
             await self._desk.run(self._client, 0, self._desk.end_trace, trace_id)
         try:
             return await self._relayed(method, routed)
-        except (Refusal, InputError, aiohttp.ClientError) as error:
+        except (Refusal, InputError, *_BROKEN) as error:
             why = self._trouble(error)
             if errors := await self._relay.abandon(self._peer, routed.awaited, why):
                 return _answer(routed.to_client + errors, routed.batch, 200, {})
@@ -108,12 +115,13 @@ class _Exchange:
 
     async def _relayed(self, method: str, routed: Routed) -> Response:
         response = await self._send(method, self._headers, rpc.joined(routed.to_server, routed.batch))
-        status, headers = response.status, _crossing(response.headers, _TO_CLIENT)
+        received = {name.decode("latin-1"): value.decode("latin-1") for name, value in response.raw_headers}
+        status, headers = response.status, _crossing(received, _TO_CLIENT)
         if SESSION in headers:
             headers[SESSION] = self._sealed(headers[SESSION])
         if media_type(response.headers) == _EVENTS:
             return StreamingResponse(self._streamed(response, routed), status, headers, _EVENTS)
-        body = await _whole(response)
+        body = await self._whole(response)
         messages: list[tuple[Any, bytes]] = []
         batch, why = False, f"the MCP server answered {status} without the call's result"
         if media_type(response.headers) == _JSON:
@@ -133,11 +141,11 @@ class _Exchange:
             try:
                 for reply in routed.to_client:
                     yield sse.event([], reply)
-                async for fields, data in sse.read_events(response.content.iter_any()):
+                async for fields, data in sse.read_events(self._chunks(response)):
                     messages, batch = rpc.split(data, from_server=True)
                     passed = await self._relay.from_server(self._peer, _addressed(messages, routed))
                     yield sse.event(fields, rpc.one_line(rpc.joined(passed, batch)))
-            except aiohttp.ClientError as error:
+            except _BROKEN as error:
                 self._trouble(error)
             except (Refusal, InputError) as error:
                 for reply in await self._relay.abandon(self._peer, routed.awaited, self._trouble(error)):
@@ -150,32 +158,48 @@ class _Exchange:
             async with await self._send("POST", headers, strictjson.encode(request)) as response:
                 self._session_is_gone = response.status == 404 and bool(self._peer.session)
                 if media_type(response.headers) != _EVENTS:
-                    return strictjson.parse(await _whole(response), any_text=True)
-                async for _, data in sse.read_events(response.content.iter_any()):
+                    return strictjson.parse(await self._whole(response), any_text=True)
+                async for _, data in sse.read_events(self._chunks(response)):
                     for message, _ in rpc.split(data, from_server=True)[0]:
                         if rpc.id_of(message) == request["id"]:
                             return message
-        except (InputError, aiohttp.ClientError) as error:
+        except (InputError, *_BROKEN) as error:
             raise Refusal(502, self._trouble(error)) from None
         raise Refusal(502, "the MCP server did not list its tools")
 
     async def _send(self, method: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
-        headers = headers | ({"content-type": _JSON} if body else {})
+        # Starlette read them as Latin-1, and aiohttp writes them as UTF-8.
+        headers = {name: value.encode("latin-1").decode(errors="replace") for name, value in headers.items()}
+        if body:
+            headers["content-type"] = _JSON
         if self._upstream.token:
             headers["authorization"] = f"Bearer {self._upstream.token}"
-        patience = None if method == "GET" else self._desk.options.call_seconds
-        response = await self._http.request(
-            method,
-            self._upstream.url,
-            headers=headers,
-            data=body or None,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(connect=30, sock_read=patience),
-        )
+        async with asyncio.timeout(self._patience):
+            response = await self._http.request(
+                method,
+                _as_given(self._upstream.url),
+                headers=headers,
+                data=body or None,
+                allow_redirects=False,
+            )
         if response.status == 401 or 300 <= response.status < 400:  # neither is the client's to act on
             response.close()
             raise Refusal(502, f"the MCP server answered {response.status}; check its address and token")
         return response
+
+    async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        while not response.content.at_eof():
+            async with asyncio.timeout(self._patience):
+                chunk = await response.content.readany()
+            yield chunk
+
+    async def _whole(self, response: aiohttp.ClientResponse) -> bytes:
+        body = bytearray()
+        async with response:
+            async for chunk in self._chunks(response):
+                body += chunk
+                sse.insist_on_size(len(body))
+        return bytes(body)
 
     def _trouble(self, error: Exception) -> str:
         # aiohttp's other errors quote the address, which may hold a key, or the server's unjudged bytes.
@@ -224,13 +248,10 @@ def _check_headers(headers: dict[str, str], messages: list[tuple[Any, bytes]]) -
                 raise InputError("the header Mcp-Name differs from the body")
 
 
-async def _whole(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    async with response:
-        async for chunk in response.content.iter_any():
-            body += chunk
-            sse.insist_on_size(len(body))
-    return bytes(body)
+@cache
+def _as_given(url: str) -> URL:
+    """aiohttp would respell its escapes, which breaks an address that is signed."""
+    return URL(str(httpx.URL(url)), encoded=True)
 
 
 def _answer(messages: list[bytes], batch: bool, status: int, headers: dict[str, str]) -> Response:

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -293,6 +296,43 @@ def test_a_server_needs_a_trusted_certificate_and_may_not_redirect(guard, tmp_pa
         server.respond = lambda _: RedirectResponse("/")
         assert ping() == 502
     assert len(server.messages) == 2
+
+
+@contextmanager
+def pinged(guard, path="/", padding=0, headers=None, **options):
+    """Yields a bare server's end of the proxy's connection, and the future of the client's answer."""
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as threads:
+        upstream = Upstream(f"http://127.0.0.1:{server.getsockname()[1]}{path}")
+        with running_gateway(guard, mcp={"x": upstream}, **options) as gateway:
+            ping = request(1, "ping", padding="x" * padding)
+            answer = threads.submit(gateway.client("bot").post, "/mcp/x", json=ping, headers=headers)
+            with server.accept()[0] as connection:
+                yield connection, answer
+
+
+def test_the_address_and_headers_cross_byte_for_byte(guard):
+    path, name = "/a%40b?signature=c%2Fd%3A%7E", "café".encode()
+    with pinged(guard, path, headers={"last-event-id": name}) as (connection, answer):
+        asked = connection.recv(4096)
+        assert asked.startswith(f"POST {path} ".encode()) and b"last-event-id: %b\r\n" % name in asked
+        connection.sendall(
+            b"HTTP/1.1 202 OK\r\ncontent-length: 0\r\nmcp-a: \xe9\r\nb: %b\r\n\r\n" % (b"b" * 9000)
+        )
+        assert answer.result().status_code == 202 and (b"mcp-a", b"\xe9") in answer.result().headers.raw
+
+
+def test_a_server_that_does_not_read_is_given_up(guard):
+    with pinged(guard, padding=8_000_000, call_seconds=0.3) as (_, answer):
+        assert answer.result(10).status_code == 502
+
+
+def test_a_server_that_sends_a_malformed_chunk_is_given_up(guard):
+    with pinged(guard, call_seconds=0.5) as (connection, answer):
+        connection.recv(4096)
+        connection.sendall(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n")
+        time.sleep(0.1)  # so that the proxy is already reading the body
+        connection.sendall(b"no size\r\n")
+        assert answer.result(10).status_code == 502
 
 
 def test_a_stream_flows_at_once_and_ends_upstream_when_the_client_leaves(guard):
