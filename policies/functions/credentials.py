@@ -72,14 +72,14 @@ _BREAK: Final = r"(?:[\r\n]|\\+[rn])"
 _NO_LINK: Final = r"(?-i:[^ ?h]|h(?:[^t]|t[^t]|tt[^p]|ttps?[^s:]|ttpss|ttps?:/?[^/]|[tps:/]{0,6}$))"
 _SIGNS: Final = "|".join(
     [
-        rf"[:=] *{_NO_LINK}|(?:%|\\u00)3[ADad]|\\u662f|\\u4e3a",
-        "[>\uff1a是为]",
+        rf"[:=] *{_NO_LINK}|(?:%|\\u00)3[ADad]|\\u662f|\\u4e3a|\\uff1[ad]",
+        "[>\uff1a\uff1d是为]",
         rf"""["'] (?:value|id|name|class)=|</(?:name|key)|{_BREAK}+ *value:""",  # the name is a label
         r"""["'](?:,|(?:\s|\\+[rn])*[)\]}])|\)(?:\s|\\+[rn])*values""",  # an item
         rf"[|│┃\t]|\\t|[,;](?:[^ ]| \w+(?:[,;]|{_BREAK}))|  \S",  # a cell
     ]
 )
-_SIGN_HINT: Final = rf"""(?:[\\"'\]*` \t]|\\t|(?:%|\\u00)2[27])*(?:{_SIGNS})"""
+_SIGN_HINT: Final = rf"""(?:[\\"'\]*` \t\xa0]|\\t|(?:%|\\u00)(?:2[027]|a0))*(?:{_SIGNS})"""
 _TOLD_HINT: Final = rf"(?: (?:for|of) \S+(?: \w+)?)?(?: (?:{_VERBS}))*:? +"
 _PANDAS_HINT: Final = r"(?: +\w+){1,6}(?:\n|\\+n)0 "  # its headers may stand one space apart
 _LAST_CELL_HINT: Final = r"""(?:^|"|(?:[,;|\t]|\\t|\S  )[ *`]*(?:\w+ )?)[ \\"]*[\w.-]*?"""

@@ -442,6 +442,7 @@ def test_a_long_text_is_masked_as_its_parts_are(filler):
 def test_a_name_in_another_spelling_is_read_far_from_any_other(marked):
     text = f"password=hunter22\n{'lorem ipsum ' * 200}\n{marked.format(FILLER)}\n"
     assert FILLER not in stored(text)[0]
+    assert marked.startswith("--") or FILLER not in stored(marked.format(FILLER))[0]
 
 
 def test_an_address_in_full_width_is_read_far_from_any_other():
