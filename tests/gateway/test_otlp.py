@@ -2,8 +2,10 @@ import gzip
 import json
 import random
 import re
+import tarfile
 import time
 from collections import Counter
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -246,11 +248,14 @@ def test_late_spans_of_such_a_trace_count_once_even_after_a_restart(home):
         assert [step[3] for step in calls(guard)] == [{}, "[masked email]"] * number
 
 
-def test_an_inbox_of_version_2_is_read(guard):
-    deliver(recorder := SpanRecorder(guard), 0, span(1, tool("unlock"), True))
-    recorder.inbox._db.execute("PRAGMA user_version = 2")
-    SpanRecorder(guard).catch_up(10)
-    assert [step[3] for step in calls(guard)] == [{}, "done"]
+def test_an_inbox_that_the_release_wrote_opens_whole(guard):
+    """It holds a span that is recorded as far as the outbox, and a masked one that still waits."""
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "inbox" / "v2.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # it came in Python 3.11.4
+        archive.extractall(guard.settings.home)
+    deliver(recorder := SpanRecorder(guard), 30, span(1, tool("unlock", door=1), True))  # a retry
+    recorder.catch_up(100)
+    assert [step[3] for step in calls(guard)] == [{"door": 1}, "done", {"card": "[masked card]"}, "done"]
 
 
 def test_policies_judge_the_real_values_of_masked_spans(home):
