@@ -31,6 +31,9 @@ class _Draft:
     def defer(self, chain: Chain, parts: Parts) -> None:
         self.append(chain, parts)
 
+    def sign_ahead(self, chain: Chain) -> None:
+        """It is signed whole, when it is kept."""
+
 
 class PastTrace(Trace):
     """Its events reach the spool together when its `with` block ends, and not at all if that raises."""

@@ -41,6 +41,8 @@ class Spool(Protocol):
 
     def defer(self, chain: Chain, parts: Parts) -> None: ...
 
+    def sign_ahead(self, chain: Chain) -> None: ...
+
 
 class Writer:
     """A chain, open while anything holds it: the trace's `with` block, or a call that is running."""
@@ -278,6 +280,7 @@ class Trace:
                     self._writer = None
                     flags = self.flags | (FAILED if failed else 0)
                     writer.report((self.now(), events.END, "", "", flags, b"", b""))
+                    writer.spool.sign_ahead(writer.chain)
 
     def _start(self, spool: Spool) -> Writer:
         writer = Writer(spool, Chain(bytes.fromhex(self.id), self.agent))

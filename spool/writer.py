@@ -10,13 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from execproof.schemas.events import CRITICAL, Event, Run
+from execproof.schemas.events import CRITICAL, Event, Run, hash_event, run_message
 from execproof.schemas.files import private_folder, sync_folder
 from execproof.schemas.keys import SigningKey
 from execproof.spool import frames
-from execproof.spool.chain import Chain, Parts, sign_runs
+from execproof.spool.chain import Chain, Parts, into_runs, sign_runs
 
 SEGMENT_BYTES = 16 << 20
+
+_Span = tuple[bytes, int, int]  # of a run: its writer, first position and length
 
 
 class SpoolWriter:
@@ -34,6 +36,7 @@ class SpoolWriter:
         self._name_synced = False
         self._last_stamp = 0
         self._unsigned: list[Event] = []
+        self._ahead: dict[_Span, frames.Signature] = {}
         self._preamble: list[Run] = []
         self._deferred: deque[tuple[Chain, Parts]] = deque()
 
@@ -89,6 +92,19 @@ class SpoolWriter:
                 self._preamble += runs
         self._on_first_unsigned()
 
+    def sign_ahead(self, chain: Chain) -> None:
+        """Prepare the signature of a chain that has ended, if `sign` is likely to find it all unsigned.
+
+        In the signing thread it costs twice as much: that hands the interpreter back and forth for each.
+        """
+        if chain.position <= len(self._unsigned):
+            span = chain.writer, 0, chain.position
+            self._ahead[span] = self._signature(span, chain.head)
+
+    def _signature(self, span: _Span, last_hash: bytes) -> frames.Signature:
+        key = self.key
+        return frames.Signature(*span, key.id, key.sign(run_message(last_hash, span[1], False)))
+
     def sign(self, *, close: bool = False) -> bool:
         """Sign all that was appended. A full segment is closed, so no run spans two of them.
 
@@ -115,14 +131,13 @@ class SpoolWriter:
         with self.lock:
             self._write_deferred()
             events = self._unsigned[:]
+            ahead, self._ahead = self._ahead, {}
         if not events:
             return
-        signatures = [
-            frames.Signature(
-                run.events[0].writer, run.events[0].position, len(run.events), run.key_id, run.signature
-            )
-            for run in sign_runs(events, self.key)
-        ]
+        signatures = []
+        for run in into_runs(events):
+            span = run[0].writer, run[0].position, len(run)
+            signatures.append(ahead.get(span) or self._signature(span, hash_event(run[-1])))
         data = frames.frame(frames.SIGNATURES, signatures)
         with self.lock:
             self._write(data)

@@ -68,6 +68,22 @@ def test_a_living_writers_events_are_read_once_signed_and_only_once(spool, tmp_p
     assert not list(tmp_path.glob("*.wal"))
 
 
+@pytest.mark.parametrize("since", ["nothing", "an event", "a signature"])
+def test_a_signature_made_ahead_is_used_only_for_its_own_run(spool, tmp_path, since):
+    chain = Chain(b"1" * 16, "a")
+    write(spool, chain, "a")
+    if since == "a signature":
+        spool.sign()
+        write(spool, Chain(b"2" * 16, "a"), "other")
+    write(spool, chain, "b")
+    spool.sign_ahead(chain)
+    if since == "an event":
+        write(spool, chain, "c")
+    spool.sign()
+    expected = {"nothing": ["a", "b"], "an event": ["a", "b", "c"], "a signature": ["a", "other", "b"]}
+    assert texts(drain(tmp_path)[0]) == expected[since]
+
+
 def test_a_dead_writers_tail_is_recovered_whatever_byte_it_died_at(spool, tmp_path):
     chain = Chain(b"1" * 16, "a")
     sizes = []
