@@ -130,6 +130,7 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
             if trace and trace.id == handoff["trace_id"]:
                 return Run(trace, owned=False, delegated=saved["delegated"])
             run = Run(guard.trace(**handoff), owned=True, delegated=saved["delegated"])
+            run.paused = True
             run = self._runs.setdefault(saved["run"], run)
         return run
 
@@ -139,13 +140,16 @@ class GuardMiddleware(AgentMiddleware[GuardedState, Any, Any]):
         run = self._run_of(state) or handled_run()
         alone = run is None and runtime is not None
         run = self._start(runtime) if alone else run
+        if run and runtime is None:  # the model is asked, so every call of the last turn has ended
+            run.paused = False
         try:
             yield run
         except BaseException as error:
             if run:
+                run.paused = True
                 run.close(failed=not isinstance(error, GraphBubbleUp))
             raise
-        if run and alone:
+        if run and (alone or run.paused):
             run.close()
 
     @contextmanager

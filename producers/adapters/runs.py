@@ -49,6 +49,7 @@ class Run:
         self._trace, self._owned = trace, owned
         # A sub-agent's prompt is written by a model. As an instruction it could fake the user's consent.
         self.delegated = delegated
+        self.paused = False  # it may never go on, so a step that is late must close it again
 
     @property
     def trace(self) -> Trace:

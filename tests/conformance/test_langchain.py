@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import threading
 from collections import Counter
 from typing import Annotated
 
@@ -93,6 +94,26 @@ class TestVerifiedTool(FrameworkConformance):
 
 def resumable(guard, ran, turns, saver):
     return create_agent(model(turns), toolbox(ran), middleware=[GuardMiddleware(guard)], checkpointer=saver)
+
+
+def test_a_call_that_starts_after_its_neighbour_paused_leaves_no_trace_open(guard):
+    paused = threading.Event()
+
+    @wrap_tool_call
+    def refund_last(request, handler):
+        if request.tool_call["name"] == "refund":
+            assert paused.wait(30)
+        try:
+            return handler(request)
+        finally:
+            paused.set()
+
+    ran, turn = [], [CLOSE, Ask("r", "refund", {"order": "1", "amount": 5.0})]
+    layers = [refund_last, GuardMiddleware(guard)]
+    agent = create_agent(model([turn]), toolbox(ran), middleware=layers, checkpointer=InMemorySaver())
+    assert agent.invoke(QUESTION, CONFIG)["__interrupt__"]
+    kinds = Counter(event.kind for event in recorded(guard))
+    assert (kinds["start"], kinds["end"], len(ran)) == (2, 2, 1)
 
 
 @pytest.mark.parametrize("approved", [True, False])
