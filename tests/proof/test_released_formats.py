@@ -1,4 +1,4 @@
-"""Evidence that format version 1 wrote must verify for ever. The keys in the fixture protect nothing."""
+"""Evidence that a release wrote must verify for ever. The keys in the fixtures protect nothing."""
 
 import json
 import shutil
@@ -12,16 +12,18 @@ from pathlib import Path
 import pytest
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from policy_helpers import attempt
 from shop_site import run
 
 from execproof import Denied, Guard
 from execproof.anchoring.bundle import verify_bundle, verify_file
 from execproof.anchoring.trust import Trust
 from execproof.audit.store_check import verify_store
-from execproof.schemas.errors import InputError
+from execproof.gateway.span_recorder import SpanRecorder
+from execproof.schemas.errors import EvidenceError, InputError
 from execproof.schemas.keys import Keyring
 from execproof.schemas.settings import load_settings
-from execproof.streams.access import StoreAccess
+from execproof.streams.access import StoreAccess, open_store
 
 V1 = Path(__file__).parent.parent / "fixtures" / "v1"
 FLAGS = ["blocked", "imported", "json", "failed", "digest", "untimed", "whole", "critical"]
@@ -35,12 +37,16 @@ def test_bundles_of_version_1_verify():
     assert [trace.erased for trace in period.traces] == [7, 0]
 
 
-@pytest.fixture
-def old_home(home):
-    with tarfile.open(V1 / "home.tar.xz") as archive:
+def unpack(fixture, home):
+    with tarfile.open(fixture / "home.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # it came in Python 3.11.4
         archive.extractall(home.parent)
     return home
+
+
+@pytest.fixture
+def old_home(home):
+    return unpack(V1, home)
 
 
 def test_a_home_of_version_1_is_opened_extended_and_verified(old_home):
@@ -74,18 +80,38 @@ def test_a_home_of_version_1_is_opened_extended_and_verified(old_home):
         run("verify", "new.json", *pinned, "--since", V1 / "period.json")
 
 
+@pytest.mark.parametrize("journal", ["kept", "lost"])
+def test_a_home_with_store_2_state_2_and_inbox_3_opens_whole(home, journal):
+    """Of ann's refunds, 300 is in the state's database and 20 in its journal. A span waits in the inbox."""
+    unpack(V1.with_name("v2"), home)
+    if journal == "lost":
+        (home / "state" / "state.db-counts").unlink()
+    guard = Guard(V1 / "shop.yaml", agent="support")
+    with guard.trace(user={"id": "ann"}):
+        assert bool(attempt(guard, "refund", amount=281)) == (journal == "kept")
+    SpanRecorder(guard).catch_up(100)
+    guard.flush()
+    with open_store(guard.settings) as store:
+        assert store.value("SELECT count() FROM events WHERE tool = 'unlock'") == 2
+        if journal == "kept":
+            assert verify_store(store).traces == 3
+        else:
+            with pytest.raises(EvidenceError, match="counter refunded"):
+                verify_store(store)
+
+
 def test_a_later_version_is_refused_by_name(old_home):
     shutil.copy(V1 / "trust.json", old_home)
     for path in (old_home / "trust.json", old_home / "keys/writer.key", *old_home.glob("keys/public/log/*")):
         path.write_text(path.read_text().replace("-v1", "-v2").replace('"version": 1', '"version": 2'))
-    for attempt, named in (
+    for read, named in (
         (lambda: Trust.read(old_home / "trust.json"), "execproof-trust-v2"),
         (lambda: Keyring(old_home).writer_key(), "execproof-secret-v2"),
         (lambda: Keyring(old_home).log_keys(), "version 1.* 2"),
         (lambda: verify_bundle('{"format": "execproof-bundle-v2"}', Trust.read(V1 / "trust.json")), "-v2"),
     ):
         with pytest.raises(InputError, match=named):
-            attempt()
+            read()
 
 
 def digest(*parts):
