@@ -35,11 +35,12 @@ class _Stretch(msgspec.Struct, gc=False):
 class Chains:
     """It keeps 32 bytes for each event, since any of them can be repeated or forked later."""
 
-    __slots__ = ("_chains", "_forks", "_open", "recovered")
+    __slots__ = ("_chains", "_forks", "_misfilled", "_open", "recovered")
 
     def __init__(self) -> None:
         self._chains: dict[bytes, list[_Stretch]] = {}  # in order; the first starts at 0 and may be empty
         self._forks: set[bytes] | None = None
+        self._misfilled = False  # a gap's last position went to an event of another history
         self._open = 0
         self.recovered = False
 
@@ -97,6 +98,7 @@ class Chains:
             chain.insert(index, stretch := _Stretch(position, position, event.previous, bytearray()))
         elif position and not stretch.has(position - 1, event.previous):
             faults[at] = FORK
+            self._misfilled |= later is not None and later.first == position + 1
         if later and later.first - position <= stop - at:
             stop = at + later.first - position
             if later.previous != hashes[stop - 1]:
@@ -116,7 +118,7 @@ class Chains:
         pairs = (pair for chain in self._chains.values() for pair in pairwise(chain))
         present = {
             FORK: self._forks,
-            GAP: any(one.stop < later.first for one, later in pairs),
+            GAP: self._misfilled or any(one.stop < later.first for one, later in pairs),
             RECOVERED: self.recovered,
             UNFINISHED: self._open,
         }

@@ -23,9 +23,18 @@ def histories(chance, writer):
     return found[1:]
 
 
-def fault_of(event, kept):
+def around(event, kept):
     """`kept` has the first event that claimed each writer's position."""
-    before, here, after = (kept.get((event.writer, event.position + step)) for step in (-1, 0, 1))
+    return (kept.get((event.writer, event.position + step)) for step in (-1, 0, 1))
+
+
+def misfills(event, kept):
+    before, here, after = around(event, kept)
+    return bool(before and after and not here and event.previous != hash_event(before))
+
+
+def fault_of(event, kept):
+    before, here, after = around(event, kept)
     if here or any(a and b and b.previous != hash_event(a) for a, b in ((before, event), (event, after))):
         return FORK
     return GAP if event.position and not before else None
@@ -36,7 +45,7 @@ def test_runs_in_any_order_show_the_faults_that_their_events_show_one_by_one():
     for _ in range(300):
         choices = [one for writer in (b"a" * 8, b"b" * 8) for one in histories(chance, writer)]
         choices = chance.sample(choices, chance.randint(1, 4))
-        chains, kept, held, forked = Chains(), {}, [], False
+        chains, kept, held, forked, misfilled = Chains(), {}, [], False, False
         for _ in range(8):
             start = chance.choice([0, chance.randrange(10)])
             run = chance.choice(choices)[start : start + chance.randint(1, 6)]
@@ -45,6 +54,7 @@ def test_runs_in_any_order_show_the_faults_that_their_events_show_one_by_one():
             due = {}
             for at, event in enumerate(events):
                 due[at] = fault_of(event, kept)
+                misfilled |= misfills(event, kept)
                 kept.setdefault((event.writer, event.position), event)
             held += events
             assert chains.extend(events, hashes) == {at: fault for at, fault in due.items() if fault}
@@ -52,13 +62,22 @@ def test_runs_in_any_order_show_the_faults_that_their_events_show_one_by_one():
             last = {writer: event for (writer, _), event in sorted(kept.items())}
             present = {
                 FORK: forked,
-                GAP: any(position and (writer, position - 1) not in kept for writer, position in kept),
+                GAP: misfilled
+                or any(position and (writer, position - 1) not in kept for writer, position in kept),
                 UNFINISHED: any(event.kind != END for event in last.values()),
             }
             assert chains.faults() == tuple(name for name in present if present[name])
             assert chains.ended != present[UNFINISHED]
             met[chains.faults()] += 1
     assert len(met) == 8
+
+
+def test_a_gap_stays_if_the_event_that_fills_it_does_not_follow_the_one_before():
+    first, second, third, *_ = histories(random.Random(1), b"a" * 8)[0]
+    for filling, faults in ((second, set()), (replace(second, previous=b"x" * 32), {FORK, GAP})):
+        chains, events = Chains(), [first, third, filling]
+        chains.extend(events, list(map(hash_event, events)))
+        assert set(chains.faults()) - {UNFINISHED} == faults
 
 
 def test_events_that_only_claim_to_be_one_run_are_judged_apart():
