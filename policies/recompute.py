@@ -115,7 +115,6 @@ def _check_count(
         return
     # Threads record in another order than they count, so the ordinals are compared, not the order.
     series = (policies.name, name, *demand.series[1:])
-    series = (policies.name, name, *demand.series[1:])
     known = writer.counts = writer.counts or Claims()
     totals = [total] if added is None else [total, EXACT.add(total, added)]
     for ordinal, claimed in enumerate(totals, seen):
