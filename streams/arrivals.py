@@ -11,7 +11,7 @@ from execproof.schemas.publisher import DAMAGED_KEY, FILLER_KEY
 from execproof.schemas.reader import Reader, Record
 from execproof.streams.pipeline import Pipeline
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 16 << 20  # above a worker's full inbox: each further batch costs several queries of 8 ms
 
 Fetched = Mapping[int, Sequence[Record]]  # by partition
 
