@@ -136,7 +136,7 @@ def bare(stack, runs):
                     StoredEvent(e, 0, e.position, "", "", signed if e is last else None, ())
                     for e in run.events
                 ]
-                if len(rows) >= 5000 or value is values[-1]:
+                if len(rows) >= 15_000 or value is values[-1]:  # as many as a worker's inbox holds
                     store.add_events(rows)
                     rows = []
     return rates
