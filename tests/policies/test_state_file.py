@@ -81,13 +81,18 @@ def test_processes_that_share_a_file_count_like_one_in_memory(path, small, seed)
 
 
 def stop_at(number, stop):
-    """Call `stop` before that line of the code that changes the store."""
-    lines = itertools.count()
+    """Call `stop` before that line of the code that changes the store.
+
+    A line counts once: from Python 3.12, a comprehension's would count for each item.
+    """
+    lines = set()
 
     def tracer(frame, event, _):
         if frame.f_code.co_name in ("append", "announce_fold", "clear", "fold", "_commit"):
-            if event == "line" and next(lines) == number:
-                stop()
+            if event == "line":
+                lines.add((frame.f_code, frame.f_lineno))
+                if len(lines) > number:
+                    stop()
             return tracer
         return None
 
