@@ -62,7 +62,7 @@ def ran(conversation):
     [
         b"\xef\xbb\xbf" + LINE + b"\r\n\r\n",
         b"\n \n" + LINE,
-        gzip.compress(LINE),
+        gzip.compress(LINE, mtime=0),
         json.dumps(CHAT, indent=2).encode(),
         json.dumps([CHAT], indent=2).replace("\n", "\r\n").encode(),
         b"[\n" + LINE + b"\n]",
@@ -83,7 +83,7 @@ def test_a_file_reads_the_same_however_it_is_saved(read, content):
         (b'{\n "messages": [\n oops]}', "line 3: not valid JSON"),
         (LINE + b"\n" + LINE.decode().encode("latin-1"), "line 2: not UTF-8"),
         (LINE.decode().encode("utf-16"), "line 1: not UTF-8"),
-        (gzip.compress(LINE * 50)[:-20], "gzip data is damaged"),
+        (gzip.compress(LINE * 50, mtime=0)[:-20], "gzip data is damaged"),
         (b"[" * 100_000, "nested too deeply"),
         (b"3", "unknown form"),
         (b"// exported\n" + LINE, "remove the comment"),
