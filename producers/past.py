@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from execproof.policies.forking import unforked
 from execproof.producers.call import checked_name
 from execproof.producers.guard import Guard
 from execproof.producers.trace import Trace, new_trace_id
@@ -71,11 +70,8 @@ class PastTrace(Trace):
             if self._writer:  # calls that never got a result still hold it
                 self._writer.holds = 1
                 self.release(self._writer)
-            try:
-                with unforked.lock:
-                    self.guard.keep(self.events)
-            except OSError as error:
-                raise self._unwritable(error) from error
+            with self._recording():
+                self.guard.keep(self.events)
 
     def _start_detail(self) -> dict[str, Any]:
         return {"source": self.source} | ({"variant": self.variant} if self.variant else {})

@@ -137,11 +137,8 @@ class Trace:
 
     def open(self) -> Self:
         """With `close`, for callers that cannot use a `with` block. It does not make the trace active."""
-        try:
-            with unforked.lock:
-                self._opened.append(self.hold())
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._recording():
+            self._opened.append(self.hold())
         return self
 
     def close(self, failed: bool = False) -> None:
@@ -199,15 +196,12 @@ class Trace:
 
     def note(self, kind: str, value: Any, detail: dict[str, Any] | None = None) -> None:
         """Record a step other than a call, and decide it if policies have a stage of that name."""
-        try:
-            with unforked.lock:
-                snapshot, engine, writer = capture(value), self.guard.engine(), self.hold()
-                try:
-                    decision = self._note(writer, engine, kind, snapshot, dict(detail or ()))
-                finally:
-                    self.release(writer)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        with self._recording():
+            snapshot, engine, writer = capture(value), self.guard.engine(), self.hold()
+            try:
+                decision = self._note(writer, engine, kind, snapshot, dict(detail or ()))
+            finally:
+                self.release(writer)
         if decision and decision.blocked:
             raise Denied(decision.message, decision.policy_ids, self.id)
 
@@ -296,5 +290,10 @@ class Trace:
     def _start_detail(self) -> dict[str, Any]:
         return {}
 
-    def _unwritable(self, error: OSError) -> Unavailable:
-        return Unavailable(f"cannot write to the spool in {self.guard.settings.home}: {error}")
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            with unforked.lock:
+                yield
+        except OSError as error:
+            raise Unavailable(f"cannot write to the spool in {self.guard.settings.home}: {error}") from error
